@@ -24,16 +24,11 @@ from vogn_optax._trees import (
     align_shapes,
     by_path,
     describe,
-    is_below,
     is_traced,
     like,
-    masked_paths,
     wide_dtype,
     wide_zeros,
 )
-
-# Stands in for None, which JAX would drop from a tree's leaves.
-_UNSET = object()
 
 
 def with_prior(
@@ -192,13 +187,13 @@ def _prior_leaves(prior: Gaussian, params: Tree) -> list[Gaussian | None]:
             "prior must be a Gaussian, such as next_prior(opt_state, params) or "
             f"Gaussian(weights, 0.1), got {type(prior).__name__}."
         )
-    means = _spread(prior.mean, params, "prior.mean")
-    stddevs = _spread(prior.stddev, params, "prior.stddev")
+    means = _prior_values(prior.mean, params, "prior.mean")
+    stddevs = _prior_values(prior.stddev, params, "prior.stddev")
     leaves: list[Gaussian | None] = []
     for path, mean, stddev in zip(by_path(params), means, stddevs, strict=True):
-        if mean is not _UNSET and stddev is not _UNSET:
+        if mean is not None and stddev is not None:
             leaves.append(Gaussian(mean, stddev))
-        elif mean is _UNSET and (stddev is _UNSET or not jnp.ndim(stddev)):
+        elif mean is None and (stddev is None or not jnp.ndim(stddev)):
             leaves.append(None)
         else:
             raise ValueError(
@@ -208,44 +203,18 @@ def _prior_leaves(prior: Gaussian, params: Tree) -> list[Gaussian | None]:
     return leaves
 
 
-def _spread(tree: Tree, params: Tree, name: str) -> list[Any]:
-    """A value for each leaf of `params`, where a number or None may stand for a subtree."""
-    given = by_path(
-        jax.tree.map(lambda x: _UNSET if x is None else x, tree, is_leaf=lambda x: x is None)
-    )
+def _prior_values(tree: Tree, params: Tree, name: str) -> list[Any]:
     remedy = "Give a tree like params, with None for each new leaf."
-    values, used = [], set()
-    for path, param in by_path(params).items():
-        source = next((path[:n] for n in range(len(path) + 1) if path[:n] in given), None)
-        value = given.get(source) if source is not None else None
-        if value is not None and value is not _UNSET:
-            _check_real(value, f"{name} for the leaf {describe(path)}")
-        shape = () if value is None or value is _UNSET else jnp.shape(value)
-        if value is None or (shape and source != path):
-            raise ValueError(f"{name} has nothing for the leaf {describe(path)}. {remedy}")
-        if shape not in ((), jnp.shape(param)):
-            raise ValueError(
-                f"{name} has shape {shape} for the leaf {describe(path)}, "
-                f"whose shape is {jnp.shape(param)}. {remedy}"
-            )
-        values.append(value)
-        used.add(source)
-    masked = masked_paths(params)
-    for path, value in given.items():
-        if path in used or value is _UNSET or is_below(path, masked):
-            continue
-        if not any(is_below(cut, [path]) for cut in masked):
-            raise ValueError(
-                f"{name} has a leaf {describe(path)} that params lacks. Remove it from the prior."
+    values = align_shapes(tree, params, name, remedy, prefix=True, gaps=True)
+    for path, value in zip(by_path(params), values, strict=True):
+        kind = getattr(value, "dtype", type(value))
+        is_number = hasattr(value, "dtype") or kind in (int, float)
+        is_real = is_number and any(jnp.issubdtype(kind, k) for k in (jnp.floating, jnp.integer))
+        if value is not None and not is_real:
+            raise TypeError(
+                f"{name} for the leaf {describe(path)} must be a real number or array, got {kind}."
             )
     return values
-
-
-def _check_real(value: Any, name: str) -> None:
-    kind = getattr(value, "dtype", type(value))
-    is_number = hasattr(value, "dtype") or kind in (int, float)
-    if not (is_number and any(jnp.issubdtype(kind, real) for real in (jnp.floating, jnp.integer))):
-        raise TypeError(f"{name} must be a real number or array, got {kind}.")
 
 
 def _fails(is_valid: jax.Array) -> bool:

@@ -254,15 +254,11 @@ def _checked_moments(
 
 def _first_curvature(initial_curvature: Tree, params: Tree) -> Tree:
     remedy = "Give one number, or a tree shaped like params."
-    values = align(initial_curvature, params, "initial_curvature", remedy, prefix=True)
-    leaves = []
-    for (path, param), value in zip(by_path(params).items(), values, strict=True):
-        if jnp.shape(value) not in ((), jnp.shape(param)):
-            raise ValueError(
-                f"initial_curvature has shape {jnp.shape(value)} for the leaf {describe(path)}, "
-                f"whose shape is {jnp.shape(param)}. {remedy}"
-            )
-        leaves.append(wide_zeros(param) + jnp.asarray(value, wide_dtype(param)))
+    values = align_shapes(initial_curvature, params, "initial_curvature", remedy, prefix=True)
+    leaves = [
+        wide_zeros(param) + jnp.asarray(value, wide_dtype(param))
+        for param, value in zip(jax.tree.leaves(params), values, strict=True)
+    ]
     return like(params, leaves)
 
 

@@ -4,6 +4,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 import optax
 
 Tree = Any
@@ -52,35 +53,40 @@ def is_below(path: Path, prefixes: list[Path]) -> bool:
     return any(path[: len(prefix)] == prefix for prefix in prefixes)
 
 
-def align(tree: Tree, params: Tree, name: str, remedy: str, *, prefix: bool = False) -> list[Any]:
+def align(
+    tree: Tree, params: Tree, name: str, remedy: str, *, prefix: bool = False, gaps: bool = False
+) -> list[Any]:
     """One leaf of `tree` for each leaf of `params`, leaving out what optax has masked.
 
-    With `prefix`, a leaf of `tree` may stand for a whole subtree of `params`.
+    With `prefix`, one number may stand for a whole subtree of `params`. With `gaps`, so may None.
     """
-    available = by_path(tree)
+    leaves = jax.tree.leaves_with_path(tree, is_leaf=lambda x: gaps and x is None)
+    available = {plain_path(path): leaf for path, leaf in leaves}
     chosen = []
     for path in by_path(params):
         candidates = [path[:length] for length in range(len(path) + 1)] if prefix else [path]
         match = next((candidate for candidate in candidates if candidate in available), None)
-        if match is None:
+        if match is None or (match != path and np.ndim(available[match])):
             raise ValueError(f"{name} has nothing for the leaf {describe(path)}. {remedy}")
         chosen.append(match)
     masked = masked_paths(params)
     for path in available.keys() - chosen:
         covers_masked = prefix and any(is_below(cut, [path]) for cut in masked)
-        if chosen and not (is_below(path, masked) or covers_masked):
+        if chosen and not (available[path] is None or is_below(path, masked) or covers_masked):
             raise ValueError(f"{name} has a leaf {describe(path)} that params lacks. {remedy}")
     return [available[path] for path in chosen]
 
 
-def align_shapes(tree: Tree, params: Tree, name: str, remedy: str) -> list[Any]:
-    """`align`, for a tree whose leaves must also have the shapes of `params`."""
-    leaves = align(tree, params, name, remedy)
+def align_shapes(
+    tree: Tree, params: Tree, name: str, remedy: str, *, prefix: bool = False, gaps: bool = False
+) -> list[Any]:
+    """`align`, for a tree whose arrays must also have the shapes of `params`."""
+    leaves = align(tree, params, name, remedy, prefix=prefix, gaps=gaps)
     for (path, param), leaf in zip(by_path(params).items(), leaves, strict=True):
-        if jnp.shape(leaf) != jnp.shape(param):
+        if np.shape(leaf) != np.shape(param) and (np.ndim(leaf) or not prefix):
             raise ValueError(
-                f"{name} has shape {jnp.shape(leaf)} for the leaf {describe(path)}, "
-                f"whose shape is {jnp.shape(param)}. {remedy}"
+                f"{name} has shape {np.shape(leaf)} for the leaf {describe(path)}, "
+                f"whose shape is {np.shape(param)}. {remedy}"
             )
     return leaves
 

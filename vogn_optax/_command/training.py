@@ -156,15 +156,20 @@ class Trainer:
 
 def _loss(model: Callable[..., jax.Array], batch: Any) -> jax.Array:
     images, labels = batch
-    return optax.softmax_cross_entropy_with_integer_labels(model(images, True), labels).mean()
+    return _cross_entropy(model(images, True), labels)
+
+
+def _cross_entropy(logits: jax.Array, labels: jax.Array) -> jax.Array:
+    return optax.softmax_cross_entropy_with_integer_labels(logits, labels).mean()
 
 
 def _adam_step(key: jax.Array, state: Any, batch: Any) -> tuple[Any, jax.Array]:
     def loss_fn(params: Any) -> tuple[jax.Array, Any]:
+        images, labels = batch
         logits, variables = state.apply_fn(
-            {"params": params, **state.variables}, batch[0], True, mutable=list(state.variables)
+            {"params": params, **state.variables}, images, True, mutable=list(state.variables)
         )
-        return _loss(lambda *_: logits, batch), variables
+        return _cross_entropy(logits, labels), variables
 
     (loss, variables), grads = jax.value_and_grad(loss_fn, has_aux=True)(state.params)
     return state.apply_gradients(grads=grads, variables=variables), loss
