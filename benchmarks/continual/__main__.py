@@ -1,7 +1,6 @@
 """Runs the continual-learning and merging benchmarks, then writes their tables and figure."""
 
 import argparse
-import functools
 from pathlib import Path
 
 from benchmarks.continual import report, study
@@ -19,15 +18,10 @@ def main() -> None:
         help="the finished runs, which are not repeated; name a new file to start afresh",
     )
     parser.add_argument("--figure", type=Path, default=FIGURE, help="where to draw the curves")
-    parser.add_argument(
-        "--report-only", action="store_true", help="train nothing; report the stored runs"
-    )
     arguments = parser.parse_args()
-    outcomes = functools.partial(
-        study.outcomes, Store(arguments.store), train=not arguments.report_only
-    )
-    sequences = {name: outcomes(name) for name in ("permuted", "split")}
-    merges = {name: outcomes(name) for name in ("random halves", "class halves")}
+    store = Store(arguments.store)
+    sequences = {name: study.outcomes(store, name) for name in ("permuted", "split")}
+    merges = {name: study.outcomes(store, name) for name in ("random halves", "class halves")}
     tables = [report.table(sequences), report.table(merges)]
     text = "\n\n".join([*tables, report.chosen_settings(sequences | merges)])
     arguments.store.with_suffix(".md").write_text(text + "\n")

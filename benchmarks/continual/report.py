@@ -13,10 +13,7 @@ COLOURS = {"Adam": "#999999", "EWC": "#e69f00", "VCL": "#009e73", "VOGN": "#0072
 
 
 def table(results: Results) -> str:
-    """Final accuracies in percent, as the mean and the standard deviation over the seeds.
-
-    Where the seeds have not all run, the best trial's validation accuracy stands in brackets.
-    """
+    """Final accuracies in percent, as the mean and the standard deviation over the seeds."""
     lines = [f"| method | {' | '.join(results)} |", "|---" * (len(results) + 1) + "|"]
     for label in next(iter(results.values())):
         cells = [_cell(outcomes[label]) for outcomes in results.values()]
@@ -25,8 +22,6 @@ def table(results: Results) -> str:
 
 
 def _cell(outcome: Outcome) -> str:
-    if outcome.curves is None:
-        return f"({100 * outcome.validation:.1f})"
     final = 100 * outcome.curves[:, -1]
     return f"{final.mean():.1f} ± {final.std(ddof=1):.1f}"
 
@@ -42,18 +37,11 @@ def chosen_settings(results: Results) -> str:
 
 def plot(results: Results, path: Path) -> None:
     """Mean accuracy on the tasks seen so far; a band spans the seeds."""
-    tested = {
-        problem: outcomes
-        for problem, outcomes in results.items()
-        if any(outcome.curves is not None for outcome in outcomes.values())
-    }
-    figure = Figure(figsize=(2 + 4.3 * len(tested), 3.8), layout="constrained")
-    panels = figure.subplots(1, len(tested), squeeze=False)[0]
+    figure = Figure(figsize=(2 + 4.3 * len(results), 3.8), layout="constrained")
+    panels = figure.subplots(1, len(results), squeeze=False)[0]
     legend = {}
-    for axes, (problem, outcomes) in zip(panels, tested.items(), strict=True):
+    for axes, (problem, outcomes) in zip(panels, results.items(), strict=True):
         for label, outcome in outcomes.items():
-            if outcome.curves is None:
-                continue
             curves = 100 * outcome.curves
             if label == "Joint training":
                 axes.axhline(curves.mean(), color="black", linestyle=":", label=label)

@@ -11,7 +11,10 @@ from benchmarks.continual.methods import Settings
 from benchmarks.continual.trials import TRIALS
 from benchmarks.store import Store
 
-TUNING_SEED = 0
+# Scores on the small problems vary so much with the seed that one seed would choose by luck.
+TUNING_SEEDS = {"permuted": (0,)} | dict.fromkeys(
+    ("split", "random halves", "class halves"), (0, 4, 5)
+)
 TEST_SEEDS = (1, 2, 3)
 EPOCHS = {"permuted": 3, "split": 5, "random halves": 5, "class halves": 5}
 
@@ -36,19 +39,15 @@ MERGE_ROWS = (
 
 
 class Outcome(NamedTuple):
-    """The best trial, and for each test seed its mean accuracy after each stage.
-
-    `curves` is None until every seed has run.
-    """
+    """The best trial, and for each test seed its mean accuracy after each stage."""
 
     settings: Settings
     trials: int
-    validation: float
-    curves: np.ndarray | None
+    curves: np.ndarray
 
 
-def outcomes(store: Store, problem: str, *, train: bool = True) -> dict[str, Outcome]:
-    """The rows of one problem's table. With `train`, runs whatever `store` lacks."""
+def outcomes(store: Store, problem: str) -> dict[str, Outcome]:
+    """The rows of one problem's table. It runs whatever `store` lacks."""
 
     def measure(method: str, settings: Settings, seed: int, part: str) -> Any:
         run = {
@@ -59,19 +58,16 @@ def outcomes(store: Store, problem: str, *, train: bool = True) -> dict[str, Out
             "part": part,
             "settings": settings,
         }
-        if train:
-            return store.cached(run, functools.partial(_run, **run))
-        return next((row["result"] for row in store.rows() if row["settings"] == run), None)
+        return store.cached(run, functools.partial(_run, **run))
 
     def best(method: str, trials: list[Settings], curve: Callable, tuned: str | int) -> Outcome:
-        tried = [(s, measure(method, s, TUNING_SEED, "validation")) for s in trials]
-        tried = [(settings, run) for settings, run in tried if run is not None]
-        if not tried:
-            raise ValueError(f"{store.path} has no trial of {method} on {problem}. Train it first.")
-        chosen, trial = max(tried, key=lambda pair: np.mean(pair[1][tuned]))
+        def score(settings: Settings) -> float:
+            runs = [measure(method, settings, seed, "validation") for seed in TUNING_SEEDS[problem]]
+            return np.mean([run[tuned] for run in runs])
+
+        chosen = max(trials, key=score)
         runs = [measure(method, chosen, seed, "test") for seed in TEST_SEEDS]
-        curves = None if None in runs else np.array([curve(run) for run in runs])
-        return Outcome(chosen, len(tried), curve(trial)[-1], curves)
+        return Outcome(chosen, len(trials), np.array([curve(run) for run in runs]))
 
     found = {}
     if problem.endswith("halves"):

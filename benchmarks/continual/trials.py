@@ -83,7 +83,7 @@ TRIALS = {
         ],
     },
     "split": {
-        "adam": [adam(rate) for rate in (1e-4, 1e-3, 3e-5, 3e-4, 2e-4, 6e-5)],
+        "adam": [adam(rate) for rate in (1e-4, 1e-3, 3e-5, 3e-4, 2e-4, 6e-5, 5e-4, 1e-5)],
         "ewc": [
             ewc(1e-3, 100),
             ewc(1e-3, 3e3),
@@ -91,6 +91,8 @@ TRIALS = {
             ewc(1e-3, 3e4),
             ewc(1e-3, 3e5),
             ewc(3e-3, 3e4),
+            ewc(3e-3, 3e5),
+            ewc(6e-3, 3e4),
         ],
         "vcl": [
             vcl(2e-3, 30),
@@ -99,6 +101,8 @@ TRIALS = {
             vcl(2e-3, 30, evidence_weight=10),
             vcl(5e-4, 10, evidence_weight=3),
             vcl(4e-3, 30, evidence_weight=3),
+            vcl(2e-3, 30, evidence_weight=100),
+            vcl(2e-3, 30, evidence_weight=1000),
         ],
         "vogn": [
             vogn(2e-3, 10, curvature_rate=0.02),
@@ -107,8 +111,10 @@ TRIALS = {
             vogn(2e-3, 10, curvature_rate=0.02, evidence_weight=10),
             vogn(2e-4, 10, curvature_rate=0.02, evidence_weight=10),
             vogn(1e-4, 10, curvature_rate=0.02, evidence_weight=30),
+            vogn(2e-4, 10, curvature_rate=0.02, evidence_weight=1000),
+            vogn(1e-3, 10, curvature_rate=0.02, evidence_weight=1000),
         ],
-        "joint": [adam(rate, decay) for rate in (3e-3, 1e-3, 1e-2) for decay in (0.0, 0.1)],
+        "joint": [adam(rate, decay) for rate in (3e-3, 1e-3, 1e-2, 5e-3) for decay in (0.0, 0.1)],
     },
     "random halves": {
         "adam": [adam(rate) for rate in (1e-3, 3e-4, 3e-3, 6e-4)],
