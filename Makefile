@@ -1,9 +1,10 @@
 PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
+INSTALL := $(BIN)/python -m pip install --quiet --editable
 NOTEBOOKS := $(wildcard notebooks/*.ipynb)
 
-.PHONY: demo test lint docs notebooks refresh-notebooks $(NOTEBOOKS)
+.PHONY: demo test lint docs notebooks refresh-notebooks install-all $(NOTEBOOKS)
 
 demo: $(VENV)/installed-plot
 	$(BIN)/vogn-optax $(FLAGS)
@@ -33,6 +34,11 @@ $(BIN)/python:
 		|| { echo "Python 3.11 or newer is needed: make PYTHON=python3.11 ..."; exit 1; }
 	$(PYTHON) -m venv $(VENV)
 
+# One installation for lint, docs and notebooks, so that they can run side by side.
+install-all: $(BIN)/python
+	$(INSTALL) ".[test,docs]"
+	@touch $(VENV)/installed-test $(VENV)/installed-docs
+
 $(VENV)/installed-%: pyproject.toml | $(BIN)/python
-	$(BIN)/python -m pip install --quiet --editable ".[$*]"
+	$(INSTALL) ".[$*]"
 	@touch $@

@@ -1,5 +1,6 @@
 """Settings shared by the tests and the docstrings' examples."""
 
+import importlib.metadata
 import os
 
 os.environ["JAX_PLATFORMS"] = os.environ.get("JAX_PLATFORMS", "cpu")
@@ -8,6 +9,9 @@ os.environ["XLA_FLAGS"] = (
     "--xla_force_host_platform_device_count=8 --xla_backend_optimization_level=0 "
     + os.environ.get("XLA_FLAGS", "")
 )
+# The older code generator compiles faster. A jaxlib that has dropped the flag aborts on it.
+if importlib.metadata.version("jaxlib").startswith("0.10."):
+    os.environ["XLA_FLAGS"] = "--xla_cpu_use_fusion_emitters=false " + os.environ["XLA_FLAGS"]
 
 import jax
 import jax.numpy as jnp

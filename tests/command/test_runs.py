@@ -18,11 +18,11 @@ COMMAND = [sys.executable, "-m", "vogn_optax"]
 ISOLATE = ["unshare", "--map-root-user", "--net", "--uts"]
 
 
-def environment(devices=1, level=0):
-    flags = (
-        f"--xla_force_host_platform_device_count={devices} --xla_backend_optimization_level={level}"
-    )
-    return os.environ | {"XLA_FLAGS": flags, "JAX_PLATFORMS": "cpu"}
+def environment(devices=1, default_compiler=False):
+    inherited = "" if default_compiler else os.environ["XLA_FLAGS"]
+    flags = [flag for flag in inherited.split() if "device_count" not in flag]
+    flags.append(f"--xla_force_host_platform_device_count={devices}")
+    return os.environ | {"XLA_FLAGS": " ".join(flags), "JAX_PLATFORMS": "cpu"}
 
 
 def run(*flags, command=COMMAND, **options):
@@ -45,7 +45,7 @@ def posterior(folder):
 
 
 def test_the_default_run_beats_adam(tmp_path):
-    scores = run("--out", tmp_path, level=2)
+    scores = run("--out", tmp_path, default_compiler=True)
     assert list(scores) == ["vogn", "adam"]
     vogn, adam = scores.values()
     assert list(vogn) == list(adam) == ["accuracy", "nll", "ece", "ood_auroc", "seconds"]
