@@ -10,19 +10,20 @@ from benchmarks.quality.runs import Run
 from benchmarks.quality.study import Study
 from benchmarks.quality.trials import Comparison
 
+SEEDS = range(3)
 _POST_HOC = ("temperature", "laplace")
 
 
 def chosen_runs(study: Study, comparison: Comparison) -> dict[str, Run]:
     return {
         label: study.choose([Run(comparison.task, method, s) for s in trials], by)
-        for label, (method, trials, by, _) in comparison.entries.items()
+        for label, (method, trials, by) in comparison.entries.items()
     }
 
 
-def test_seeds(study: Study, run: Run, seeds: int) -> list[dict]:
+def test_seeds(study: Study, run: Run) -> list[dict]:
     score = scores.full if run.task.curves else scores.brief
-    return [study.test(run._replace(seed=seed), score) for seed in range(seeds)]
+    return [study.test(run._replace(seed=seed), score) for seed in SEEDS]
 
 
 def against(results: list[dict], baseline: list[dict]) -> list[str]:
@@ -59,7 +60,7 @@ def trained(runs: dict[str, Run]) -> dict[str, Run]:
 def report(study: Study, comparison: Comparison, images: Path) -> None:
     study = dataclasses.replace(study, num_samples=comparison.num_samples)
     task, runs = comparison.task, chosen_runs(study, comparison)
-    tests = {k: test_seeds(study, run, comparison.entries[k].seeds) for k, run in runs.items()}
+    tests = {label: test_seeds(study, run) for label, run in runs.items()}
     seconds = epoch_seconds(study, trained(runs))
     tables.show(
         task.name,

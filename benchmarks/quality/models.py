@@ -34,6 +34,15 @@ class MLP(nn.Module):
         return nn.Dense(self.outputs)(x)
 
 
+def standardise(images: jax.Array) -> jax.Array:
+    return (images - _PIXEL_MEAN) / _PIXEL_STDDEV
+
+
+class ImageMLP(MLP):
+    def __call__(self, x: jax.Array, dropout: Dropout | None = None) -> jax.Array:
+        return super().__call__(standardise(x), dropout)
+
+
 class ConvPool(nn.Module):
     """A 5×5 convolution and 2×2 max pooling, in a form that a CPU trains about twice as fast.
 
@@ -67,7 +76,7 @@ class ConvPool(nn.Module):
 class LeNet5(nn.Module):
     @nn.compact
     def __call__(self, x: jax.Array, dropout: Dropout | None = None) -> jax.Array:
-        x = (x - _PIXEL_MEAN) / _PIXEL_STDDEV
+        x = standardise(x)
         for features in (6, 16):
             x = nn.relu(ConvPool(features)(x))
         return MLP((120, 84))(x, dropout)

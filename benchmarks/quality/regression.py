@@ -22,22 +22,37 @@ STEPS = 4000
 BATCH_SIZE = 32
 NUM_SAMPLES = 100
 
-_PRIORS = ("augmentation_factor prior_precision", (1, 1), (1, 10), (5, 1), (5, 10))
+_RATES = (2e-3, 1e-2, 3e-2)
+_PRIORS = "learning_rate augmentation_factor prior_precision"
 TRIALS = {
     "VOGN": (
         "vogn",
-        grid(*_PRIORS, learning_rate=3e-2, damping=1e-3, curvature_rate=1e-3, initial_curvature=10),
+        grid(
+            _PRIORS,
+            *product((1e-2, 3e-2, 6e-2), (1, 5), (1, 10)),
+            **DEFAULTS | {"initial_curvature": 10},
+        ),
     ),
     "VOGN, defaults": (
         "vogn",
-        grid("learning_rate augmentation_factor", *product((1e-3, 3e-3), (1, 10)), **DEFAULTS),
+        grid(
+            "learning_rate augmentation_factor",
+            *product((1e-3, 3e-3, 1e-2), (1, 3, 10, 30)),
+            **DEFAULTS,
+        ),
     ),
-    "Adam + L2": ("adam", grid("learning_rate weight_decay", *product((2e-3, 1e-2), (1e-2, 0.1)))),
+    "Adam + L2": (
+        "adam",
+        grid("learning_rate weight_decay", *product(_RATES, (3e-3, 1e-2, 3e-2, 0.1))),
+    ),
     "MC-dropout": (
         "dropout",
-        grid("learning_rate dropout_rate", *product((2e-3, 1e-2), (0.01, 0.05))),
+        grid("learning_rate dropout_rate", *product(_RATES, (0.003, 0.01, 0.025, 0.05))),
     ),
-    "Bayes by Backprop": ("bbb", grid(*_PRIORS, learning_rate=1e-2, initial_stddev=0.01)),
+    "Bayes by Backprop": (
+        "bbb",
+        grid(_PRIORS, *product(_RATES, (1, 5), (1, 10)), initial_stddev=0.01),
+    ),
 }
 
 

@@ -78,6 +78,8 @@ class Study:
 
         def cost(run: Run) -> float:
             value = self.validation(run)[by]
-            return math.inf if math.isnan(value) else -value if by == "accuracy" else value
+            if math.isnan(value):
+                return math.inf
+            return -value if by in ("accuracy", "auroc") else value
 
         return min(trials, key=cost)

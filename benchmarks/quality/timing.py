@@ -12,7 +12,7 @@ from benchmarks.quality.runs import Run
 
 
 def step_seconds(
-    runs: Sequence[Run], train: Split, rounds: int = 7, steps: int = 10
+    runs: Sequence[Run], train: Split, rounds: int = 25, steps: int = 20
 ) -> list[float]:
     """For each run the median over `rounds`, after one round that compiles."""
     data, key = jax.device_put((train.x, train.y)), jax.random.key(0)
