@@ -184,6 +184,15 @@ def test_a_bad_setting_is_named(name, value):
         vo.vogn(**{"learning_rate": 0.1, "data_size": 10, name: value}).init({"w": jnp.ones(2)})
 
 
+def test_only_a_number_stands_for_a_subtree_of_initial_curvature():
+    params = {"layer": {"scale": jnp.ones(2), "bias": jnp.ones(2)}}
+    tx = vo.vogn(0.1, 10, prior_precision=5, damping=0, initial_curvature={"layer": 2.0})
+    for stddev in jax.tree.leaves(vo.posterior(tx.init(params), params).stddev):
+        np.testing.assert_allclose(stddev, (5 + 10 * 2) ** -0.5, rtol=1e-6)
+    with pytest.raises(ValueError, match="nothing for the leaf 'layer/bias'"):
+        vo.vogn(0.1, 10, initial_curvature={"layer": jnp.ones(2)}).init(params)
+
+
 @pytest.mark.parametrize("dtype", [jnp.int32, jnp.complex64])
 def test_parameters_must_be_real(dtype):
     with pytest.raises(TypeError, match=r"'a/w'.*Cast it"):
