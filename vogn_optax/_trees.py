@@ -37,9 +37,10 @@ def describe(path: Path) -> str:
     return repr("/".join(path)) if path else "at the root"
 
 
-def by_path(tree: Tree) -> dict[Path, Any]:
+def by_path(tree: Tree, *, keep_none: bool = False) -> dict[Path, Any]:
     """The leaves of `tree` in order, keyed so that containers' types do not matter."""
-    return {plain_path(path): leaf for path, leaf in jax.tree.leaves_with_path(tree)}
+    leaves = jax.tree.leaves_with_path(tree, is_leaf=(lambda x: x is None) if keep_none else None)
+    return {plain_path(path): leaf for path, leaf in leaves}
 
 
 def masked_paths(tree: Tree) -> list[Path]:
@@ -60,8 +61,7 @@ def align(
 
     With `prefix`, one number may stand for a whole subtree of `params`. With `gaps`, so may None.
     """
-    leaves = jax.tree.leaves_with_path(tree, is_leaf=lambda x: gaps and x is None)
-    available = {plain_path(path): leaf for path, leaf in leaves}
+    available = by_path(tree, keep_none=gaps)
     chosen = []
     for path in by_path(params):
         candidates = [path[:length] for length in range(len(path) + 1)] if prefix else [path]

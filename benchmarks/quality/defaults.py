@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 
-from benchmarks.quality import scores, small_data, tables
+from benchmarks.quality import classification, small_data, tables
 from benchmarks.quality.methods import DEFAULTS, Settings
 from benchmarks.quality.models import MLP
 from benchmarks.quality.runs import Run
@@ -71,7 +71,7 @@ def report(studies: Callable[[str], Study]) -> None:
             runs["VOGN, tuned"] = study.choose([tune_vogn(study, name, c) for c in CANDIDATES])
         runs["Adam"] = tune_adam(study, name)
         for label, run in runs.items():
-            results = [study.test(run._replace(seed=seed), scores.brief) for seed in range(3)]
+            results = classification.test_seeds(study, run)
             rows.append(
                 [name, label, *tables.score_cells(results), tables.settings_cell(run.settings)]
             )

@@ -29,8 +29,6 @@ def show(title: str, header: Sequence[str], rows: Iterable[Sequence[str]]) -> No
 
 def spread(values: Sequence[float], digits: int, *, of_mean: bool = False) -> str:
     """Mean ± standard deviation, or ± the standard error if `of_mean`."""
-    if len(values) == 1:
-        return f"{values[0]:.{digits}f}"
     error = np.std(values, ddof=1) / (np.sqrt(len(values)) if of_mean else 1)
     return f"{np.mean(values):.{digits}f} ± {error:.{digits}f}"
 
