@@ -13,12 +13,14 @@ ROOT = Path(vo.__file__).parent
 LAYERS = [
     "__main__ _command",
     "__init__",
-    "linen nnx checkpoint _stateful _archive",
-    "_train_step _continual _predict metrics _diagnostics _check_loss",
-    "_monte_carlo",
-    "_moments _optimizer _posterior _state _defaults",
-    "_gaussian _draws _noise _fence",
-    "_trees _checks _devices",
+    "linen nnx equinox checkpoint metrics _state _gaussian",
+    "_training",
+    "_inference",
+    "_storage",
+    "_moments",
+    "_optimizer",
+    "_distributions",
+    "_util",
 ]
 
 

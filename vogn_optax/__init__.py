@@ -4,18 +4,19 @@ import importlib as _importlib
 import typing as _typing
 
 from vogn_optax import metrics
-from vogn_optax._check_loss import check_loss
-from vogn_optax._continual import merge, next_prior, with_prior
-from vogn_optax._diagnostics import diagnostics
-from vogn_optax._gaussian import Gaussian, elbo, kl_divergence, sample
+from vogn_optax._distributions.diagonal import Gaussian
+from vogn_optax._distributions.operations import elbo, kl_divergence, sample
+from vogn_optax._inference.continual import merge, next_prior, with_prior
+from vogn_optax._inference.diagnostics import diagnostics
+from vogn_optax._inference.posterior import posterior, prior
+from vogn_optax._inference.predict import predict
 from vogn_optax._moments.api import Moments, grad_moments, per_example_grads
 from vogn_optax._moments.examples import BATCH_AXIS
 from vogn_optax._moments.explain import explain
-from vogn_optax._monte_carlo import monte_carlo
-from vogn_optax._optimizer import scale_by_vogn, vogn
-from vogn_optax._posterior import posterior, prior
-from vogn_optax._predict import predict
-from vogn_optax._train_step import make_train_step
+from vogn_optax._optimizer.transform import scale_by_vogn, vogn
+from vogn_optax._training.check_loss import check_loss
+from vogn_optax._training.monte_carlo import monte_carlo
+from vogn_optax._training.step import make_train_step
 
 __all__ = [
     "BATCH_AXIS",

@@ -23,11 +23,12 @@ import jax
 import jax.numpy as jnp
 from etils import epath
 
-from vogn_optax._archive import Archive, write
-from vogn_optax._checks import check_count
-from vogn_optax._gaussian import Gaussian, gaussian_leaves
-from vogn_optax._state import VognState
-from vogn_optax._trees import Tree, align_shapes, like
+from vogn_optax._distributions.diagonal import Gaussian
+from vogn_optax._distributions.protocol import gaussian_leaves
+from vogn_optax._optimizer.record import VognState
+from vogn_optax._storage.archive import Archive, write
+from vogn_optax._util.checks import check_count
+from vogn_optax._util.trees import Tree, align_shapes, unflatten_like
 
 __all__ = ["load_posterior", "restore", "save", "save_posterior"]
 
@@ -128,7 +129,9 @@ def load_posterior(path: PathLike, params: Tree = None) -> tuple[Gaussian, Tree]
     trees = stored["mean"], stored["stddev"]
     if params is not None:
         remedy = "Pass the parameters of the model that it was fitted for."
-        trees = tuple(like(params, align_shapes(t, params, str(path), remedy)) for t in trees)
+        trees = tuple(
+            unflatten_like(params, align_shapes(t, params, str(path), remedy)) for t in trees
+        )
     return Gaussian(*trees), stored.get("other")
 
 

@@ -28,10 +28,9 @@ from flax import struct
 from flax.training import train_state
 from jax.sharding import AbstractMesh, Mesh
 
-from vogn_optax._devices import AxisName, axis_tuple
+from vogn_optax._inference.posterior import posterior
 from vogn_optax._moments.examples import BATCH_AXIS
-from vogn_optax._posterior import posterior
-from vogn_optax._stateful import (
+from vogn_optax._training.model_state import (
     MASKED_BATCH_NORM,
     Run,
     as_batch,
@@ -39,7 +38,8 @@ from vogn_optax._stateful import (
     check_run,
     stateful_estimator,
 )
-from vogn_optax._trees import Tree, by_path, like
+from vogn_optax._util.devices import AxisName, axis_tuple
+from vogn_optax._util.trees import Tree, by_path, unflatten_like
 
 __all__ = ["TrainState", "batch_norm_mask", "check_loss", "make_train_step", "per_example"]
 
@@ -169,7 +169,7 @@ def batch_norm_mask(variables: Mapping[str, Tree]) -> Tree:
     flags = [
         {(*path[:-1], "mean"), (*path[:-1], "var")} <= set(statistics) for path in by_path(params)
     ]
-    return like(params, flags)
+    return unflatten_like(params, flags)
 
 
 def check_loss(
@@ -216,7 +216,7 @@ def _runner(loss_fn: Callable[..., Any], state: TrainState) -> Run:
         with _batch_norm_over(axes) if axes else contextlib.nullcontext():
             result = loss_fn(model, batch)
         new = by_path(variables)
-        return result, like(state, [new[path] for path in by_path(state)])
+        return result, unflatten_like(state, [new[path] for path in by_path(state)])
 
     return run
 

@@ -19,8 +19,8 @@ import jax.numpy as jnp
 from jax.scipy.special import logsumexp
 from jax.typing import ArrayLike
 
-from vogn_optax._checks import check_count
-from vogn_optax._trees import is_traced, wide_dtype, widen
+from vogn_optax._util.checks import check_count
+from vogn_optax._util.trees import is_traced, wide_dtype, widen
 
 __all__ = [
     "Entropy",
@@ -88,8 +88,8 @@ def accuracy(log_probs: ArrayLike, labels: ArrayLike) -> jax.Array:
         >>> float(vo.metrics.accuracy(jnp.log(jnp.array([[0.8, 0.2]])), jnp.array([0])))
         1.0
     """
-    log_probs, labels, poison = _classification(log_probs, labels)
-    return jnp.mean(log_probs.argmax(-1) == labels, dtype=log_probs.dtype) + poison
+    log_probs, labels, nan_if_invalid = _classification(log_probs, labels)
+    return jnp.mean(log_probs.argmax(-1) == labels, dtype=log_probs.dtype) + nan_if_invalid
 
 
 def nll(log_probs: ArrayLike, labels: ArrayLike) -> jax.Array:
@@ -99,8 +99,8 @@ def nll(log_probs: ArrayLike, labels: ArrayLike) -> jax.Array:
         >>> round(float(vo.metrics.nll(jnp.log(jnp.array([[0.5, 0.5]])), jnp.array([0]))), 3)
         0.693
     """
-    log_probs, labels, poison = _classification(log_probs, labels)
-    return poison - jnp.mean(jnp.take_along_axis(log_probs, labels[:, None], axis=-1))
+    log_probs, labels, nan_if_invalid = _classification(log_probs, labels)
+    return nan_if_invalid - jnp.mean(jnp.take_along_axis(log_probs, labels[:, None], axis=-1))
 
 
 def brier(log_probs: ArrayLike, labels: ArrayLike) -> jax.Array:
@@ -110,9 +110,9 @@ def brier(log_probs: ArrayLike, labels: ArrayLike) -> jax.Array:
         >>> round(float(vo.metrics.brier(jnp.log(jnp.array([[0.5, 0.5]])), jnp.array([0]))), 3)
         0.5
     """
-    log_probs, labels, poison = _classification(log_probs, labels)
+    log_probs, labels, nan_if_invalid = _classification(log_probs, labels)
     targets = jax.nn.one_hot(labels, log_probs.shape[-1], dtype=log_probs.dtype)
-    return jnp.mean(jnp.sum((jnp.exp(log_probs) - targets) ** 2, axis=-1)) + poison
+    return jnp.mean(jnp.sum((jnp.exp(log_probs) - targets) ** 2, axis=-1)) + nan_if_invalid
 
 
 def reliability(log_probs: ArrayLike, labels: ArrayLike, *, num_bins: int = 15) -> Reliability:
@@ -124,7 +124,7 @@ def reliability(log_probs: ArrayLike, labels: ArrayLike, *, num_bins: int = 15) 
         [nan 0.5]
     """
     check_count("num_bins", num_bins, 1)
-    log_probs, labels, poison = _classification(log_probs, labels)
+    log_probs, labels, nan_if_invalid = _classification(log_probs, labels)
     confidence = jnp.exp(log_probs.max(-1))
     correct = (log_probs.argmax(-1) == labels).astype(confidence.dtype)
     bins = jnp.clip(jnp.ceil(confidence * num_bins).astype(jnp.int32) - 1, 0, num_bins - 1)
@@ -132,7 +132,7 @@ def reliability(log_probs: ArrayLike, labels: ArrayLike, *, num_bins: int = 15) 
     member = bins[:, None] == jnp.arange(num_bins, dtype=jnp.int32)[None]
     count = member.sum(0)
     means = (
-        jnp.where(member, values[:, None], 0).sum(0) / count.astype(values.dtype) + poison
+        jnp.where(member, values[:, None], 0).sum(0) / count.astype(values.dtype) + nan_if_invalid
         for values in (confidence, correct)
     )
     return Reliability(next(means), next(means), count)
@@ -179,14 +179,14 @@ def auroc(familiar_scores: ArrayLike, unfamiliar_scores: ArrayLike) -> jax.Array
             "familiar_scores and unfamiliar_scores must each hold one score for each input, "
             f"got shapes {familiar.shape} and {unfamiliar.shape}."
         )
-    poison = _require(
+    nan_if_invalid = _require(
         ~(jnp.isnan(familiar).any() | jnp.isnan(unfamiliar).any()),
         "The scores hold NaN. Check the predictions that they come from.",
     )
     ordered = jnp.sort(familiar)
     below = jnp.searchsorted(ordered, unfamiliar, side="left").astype(dtype)
     not_above = jnp.searchsorted(ordered, unfamiliar, side="right").astype(dtype)
-    return jnp.mean(below + not_above) / (2 * familiar.size) + poison
+    return jnp.mean(below + not_above) / (2 * familiar.size) + nan_if_invalid
 
 
 def predictive_moments(
@@ -230,10 +230,10 @@ def gaussian_log_likelihood(
             f"targets must have the shape of one sample of means, {means.shape[1:]}, "
             f"got {targets.shape}. Reshape one of them."
         )
-    poison = _require(jnp.all(noise != 0), "noise_stddev must be above 0 for a density.")
+    nan_if_invalid = _require(jnp.all(noise != 0), "noise_stddev must be above 0 for a density.")
     densities = jax.scipy.stats.norm.logpdf(targets[None], means, noise)
     joint = densities.reshape(*means.shape[:2], -1).sum(-1)
-    return jnp.mean(logsumexp(joint, axis=0)) - math.log(len(means)) + poison
+    return jnp.mean(logsumexp(joint, axis=0)) - math.log(len(means)) + nan_if_invalid
 
 
 def _require(condition: jax.Array, message: str) -> jax.Array:
@@ -273,7 +273,7 @@ def _classification(
         raise TypeError(f"labels must be integers, got {labels.dtype}. Cast them.")
     classes = log_probs.shape[-1]
     log_probs, labels = log_probs.reshape(-1, classes), labels.reshape(-1).astype(int)
-    poison = _require(
+    nan_if_invalid = _require(
         jnp.all((labels >= 0) & (labels < classes)),
         f"labels must lie in 0..{classes - 1}. Renumber them, and drop padded examples.",
     ) + _require(
@@ -281,7 +281,7 @@ def _classification(
         "log_probs must be the logs of probabilities that sum to 1, with no NaN. "
         "Pass logits through log_predictive or jax.nn.log_softmax.",
     )
-    return log_probs, labels, poison
+    return log_probs, labels, nan_if_invalid
 
 
 def _regression(means: ArrayLike, noise_stddev: ArrayLike) -> tuple[jax.Array, jax.Array]:
@@ -301,5 +301,5 @@ def _regression(means: ArrayLike, noise_stddev: ArrayLike) -> tuple[jax.Array, j
             f"noise_stddev must be a number or have the axes of means, {means.shape}, got "
             f"{noise.shape}. For one value a sample, add axes: noise_stddev[:, None]."
         )
-    poison = _require(jnp.all(noise >= 0), "noise_stddev must be 0 or more, with no NaN.")
-    return means, jnp.broadcast_to(noise + poison, means.shape)
+    nan_if_invalid = _require(jnp.all(noise >= 0), "noise_stddev must be 0 or more, with no NaN.")
+    return means, jnp.broadcast_to(noise + nan_if_invalid, means.shape)

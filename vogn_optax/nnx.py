@@ -22,16 +22,16 @@ import jax
 from flax import nnx
 from jax.sharding import AbstractMesh, Mesh
 
-from vogn_optax._devices import AxisName
-from vogn_optax._posterior import posterior
-from vogn_optax._stateful import (
+from vogn_optax._inference.posterior import posterior
+from vogn_optax._training.model_state import (
     MASKED_BATCH_NORM,
     Run,
     batch_norm_axes,
     check_run,
     stateful_estimator,
 )
-from vogn_optax._trees import Tree, by_path, is_below, like
+from vogn_optax._util.devices import AxisName
+from vogn_optax._util.trees import Tree, by_path, is_below, unflatten_like
 
 __all__ = ["batch_norm_mask", "check_loss", "make_train_step"]
 
@@ -104,7 +104,7 @@ def batch_norm_mask(model: nnx.Module, *, wrt: nnx.filterlib.Filter = nnx.Param)
     """
     norms = [tuple(map(str, path)) for path, _ in _batch_norms(model)]
     params = nnx.as_pure(nnx.state(model, wrt))
-    return like(params, [is_below(path, norms) for path in by_path(params)])
+    return unflatten_like(params, [is_below(path, norms) for path in by_path(params)])
 
 
 def check_loss(
@@ -140,13 +140,13 @@ def _runner(
             jax.random.split(jax.random.fold_in(key, index), old.shape)
             for index, old in enumerate(jax.tree.leaves(keys))
         ]
-        copy = nnx.merge(graph, params, like(keys, fresh), frozen, state, copy=True)
+        copy = nnx.merge(graph, params, unflatten_like(keys, fresh), frozen, state, copy=True)
         for _, norm in _batch_norms(copy) if axes else ():
             norm.axis_name = batch_norm_axes(norm, axes)
             norm.__class__ = _refusing_masks(norm.__class__)
         result = loss_fn(copy, batch)
         new = by_path(nnx.state(copy))
-        return result, like(state, [new[path] for path in by_path(state)])
+        return result, unflatten_like(state, [new[path] for path in by_path(state)])
 
     return run, params, state, (keys, frozen)
 

@@ -12,16 +12,16 @@ from benchmarks import bayes_by_backprop as bbb
 from benchmarks.quality.ivon import IVON
 from benchmarks.quality.models import Dropout
 from benchmarks.quality.task import Batch, Task, point_estimated
-from vogn_optax import _defaults
+from vogn_optax._optimizer import defaults
 
 Settings = dict[str, Any]
 
 # Written into each run's settings, so that a stored result never outlives a change of default.
 DEFAULTS = {
-    "prior_precision": _defaults.PRIOR_PRECISION,
-    "damping": _defaults.DAMPING,
-    "curvature_rate": _defaults.CURVATURE_RATE,
-    "initial_curvature": _defaults.INITIAL_CURVATURE,
+    "prior_precision": defaults.PRIOR_PRECISION,
+    "damping": defaults.DAMPING,
+    "curvature_rate": defaults.CURVATURE_RATE,
+    "initial_curvature": defaults.INITIAL_CURVATURE,
 }
 
 

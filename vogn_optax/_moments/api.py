@@ -8,8 +8,6 @@ import jax
 import jax.numpy as jnp
 from jax.sharding import PartitionSpec
 
-from vogn_optax._checks import check_count
-from vogn_optax._devices import accumulate, mesh_of, partitioned_ways
 from vogn_optax._moments.engine import BatchGradient
 from vogn_optax._moments.examples import weighted_sum
 from vogn_optax._moments.inputs import (
@@ -20,7 +18,9 @@ from vogn_optax._moments.inputs import (
     without_padding,
 )
 from vogn_optax._moments.placement import run_placed, spec_of
-from vogn_optax._trees import Tree, wide_dtype
+from vogn_optax._util.checks import check_count
+from vogn_optax._util.devices import accumulate, mesh_of, partitioned_ways
+from vogn_optax._util.trees import Tree, wide_dtype
 
 
 class Moments(NamedTuple):

@@ -7,12 +7,12 @@ from typing import Any
 
 import jax
 
-from vogn_optax._devices import may_be_partitioned, mesh_of, partitioned_ways
 from vogn_optax._moments.examples import BATCH_AXIS, Examples, map_examples, weighted_moments
 from vogn_optax._moments.inputs import batch_size
 from vogn_optax._moments.rewrite.graph import Graph
 from vogn_optax._moments.rewrite.reduction import LeafPlan, Target
-from vogn_optax._trees import Tree, like
+from vogn_optax._util.devices import may_be_partitioned, mesh_of, partitioned_ways
+from vogn_optax._util.trees import Tree, unflatten_like
 
 
 class BatchGradient:
@@ -43,13 +43,17 @@ class BatchGradient:
             outputs = self._run(self._graph(), shared=0)[1]
         except Exception as error:
             raise ValueError(f"{self._hazard()} ({error})") from error
-        return like((self._grad, self._extras), outputs)
+        return unflatten_like((self._grad, self._extras), outputs)
 
     def reference_moments(self) -> tuple[Tree, Tree, Tree]:
         """The weighted sums of g and g², and every example's extras, from whole gradients."""
         grads, extras = self.stacked()
         moments = [weighted_moments(self._shares, grad) for grad in jax.tree.leaves(grads)]
-        return like(grads, [m[0] for m in moments]), like(grads, [m[1] for m in moments]), extras
+        return (
+            unflatten_like(grads, [m[0] for m in moments]),
+            unflatten_like(grads, [m[1] for m in moments]),
+            extras,
+        )
 
     def fast_moments(self, chunk_size: int | None) -> tuple[Tree, Tree, Tree]:
         """The same as `reference_moments`, without holding every example's gradient."""
@@ -60,8 +64,8 @@ class BatchGradient:
             result = self.reference_moments()
             _warn_once(error)
             return result
-        first, second = like((self._grad, self._grad), moments)
-        return first, second, like(self._extras, extras)
+        first, second = unflatten_like((self._grad, self._grad), moments)
+        return first, second, unflatten_like(self._extras, extras)
 
     def plan(self, chunk_size: int | None) -> tuple[Graph, list[LeafPlan]]:
         """The graph of the moments, and the rule chosen for each leaf."""

@@ -10,7 +10,7 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from vogn_optax._trees import Tree, wide_dtype
+from vogn_optax._util.trees import Tree, wide_dtype
 
 BATCH_AXIS = "vogn_batch"
 

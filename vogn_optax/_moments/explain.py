@@ -6,11 +6,11 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from vogn_optax._checks import check_count
 from vogn_optax._moments.engine import BatchGradient
 from vogn_optax._moments.inputs import Loss, batch_size
 from vogn_optax._moments.rewrite.reduction import LeafPlan
-from vogn_optax._trees import Tree, by_path
+from vogn_optax._util.checks import check_count
+from vogn_optax._util.trees import Tree, by_path
 
 
 class _Report(dict[str, LeafPlan]):

@@ -7,8 +7,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from vogn_optax._checks import typed_key
-from vogn_optax._trees import Tree, by_path, check_real, describe, is_traced, wide_dtype, widen
+from vogn_optax._util.checks import typed_key
+from vogn_optax._util.trees import Tree, by_path, check_real, describe, is_traced, wide_dtype, widen
 
 
 class Loss(NamedTuple):

@@ -6,8 +6,8 @@ from typing import Any
 import jax
 from jax.sharding import PartitionSpec
 
-from vogn_optax._devices import mesh_of, over_arrays, unchecked, vary, varying_axes
-from vogn_optax._trees import Tree
+from vogn_optax._util.devices import cast_to_varying, mesh_of, over_arrays, unchecked, varying_axes
+from vogn_optax._util.trees import Tree
 
 # (params, examples, args) -> (trees shaped like params, the loss, anything else)
 Computation = Callable[[Tree, Tree, tuple[Any, ...]], tuple[Any, Any, Any]]
@@ -46,9 +46,9 @@ def _on_own_device(
 ) -> tuple[Any, Any, Any]:
     """Stops `shard_map` from summing replicated weights' gradients before they are squared."""
     axes = varying_axes(examples)
-    result = fn(vary(params, axes), examples, args)
+    result = fn(cast_to_varying(params, axes), examples, args)
     loss_axes = varying_axes(result[1])
     if all(loss_axes <= axes | varying_axes(leaf) for leaf in jax.tree.leaves(params)):
         return result
     # Something else that the loss reads differs between devices.
-    return fn(vary(params, axes | loss_axes), examples, args)
+    return fn(cast_to_varying(params, axes | loss_axes), examples, args)

@@ -6,8 +6,8 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from vogn_optax._devices import accumulate
 from vogn_optax._moments.rewrite.reduction import Target
+from vogn_optax._util.devices import accumulate
 
 # The largest value of a chunk: within a core's cache on CPU, and enough to fill an accelerator.
 _CPU_CHUNK_BYTES = 2**20

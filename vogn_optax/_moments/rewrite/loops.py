@@ -7,7 +7,6 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from vogn_optax._devices import accumulate
 from vogn_optax._moments.examples import Examples
 from vogn_optax._moments.rewrite.entrywise import is_move
 from vogn_optax._moments.rewrite.graph import (
@@ -23,6 +22,7 @@ from vogn_optax._moments.rewrite.graph import (
     redefine,
 )
 from vogn_optax._moments.rewrite.tails import Tails, expands
+from vogn_optax._util.devices import accumulate
 
 
 def hoist_accumulators(graph: Graph) -> None:

@@ -17,7 +17,7 @@ from vogn_optax._moments.rewrite.batch_loop import MANY_ROWS, chunk_size, sum_ov
 from vogn_optax._moments.rewrite.graph import Value, emit, is_zero
 from vogn_optax._moments.rewrite.reduction import LeafPlan, Reduction, Target
 from vogn_optax._moments.rewrite.tails import Tails
-from vogn_optax._trees import wide_dtype
+from vogn_optax._util.trees import wide_dtype
 
 # The pairs cost (rank + 1) / 2 gradients; forming each example's gradient costs several passes
 # over memory of the leaf's size. On CPU the two meet at about this rank.

@@ -14,7 +14,7 @@ from vogn_optax._moments.rewrite.outer import outer_rule
 from vogn_optax._moments.rewrite.reduction import LeafPlan, Reduction, Target
 from vogn_optax._moments.rewrite.scatter import scatter_rule
 from vogn_optax._moments.rewrite.tails import Tails
-from vogn_optax._trees import widen
+from vogn_optax._util.trees import widen
 
 # Each takes (value, its terms as a sum, tails, target) and returns a Reduction, or None to pass.
 RULES = (outer_rule, scatter_rule)

@@ -12,7 +12,7 @@ from vogn_optax._moments.examples import Examples
 from vogn_optax._moments.rewrite.graph import Value, emit, is_zero
 from vogn_optax._moments.rewrite.reduction import LeafPlan, Reduction, Target
 from vogn_optax._moments.rewrite.tails import Tails
-from vogn_optax._trees import widen
+from vogn_optax._util.trees import widen
 
 
 class _Rows(NamedTuple):

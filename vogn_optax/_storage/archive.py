@@ -15,7 +15,7 @@ import orbax.checkpoint as ocp
 from etils import epath
 from jax import lax
 
-from vogn_optax._trees import Tree, by_path, describe, like, plain_path
+from vogn_optax._util.trees import Tree, by_path, describe, plain_path, unflatten_like
 
 VERSION = 1
 
@@ -97,7 +97,9 @@ class Archive:
         wanted = by_path(template)
         arrays = self._arrays([_placement(wanted[_names(leaf["path"])]) for leaf in self._leaves])
         found = {_names(leaf["path"]): a for leaf, a in zip(self._leaves, arrays, strict=True)}
-        return like(template, [_revived(found[path], leaf) for path, leaf in wanted.items()])
+        return unflatten_like(
+            template, [_revived(found[path], leaf) for path, leaf in wanted.items()]
+        )
 
     def read_plain(self) -> Tree:
         """The tree as nested dicts and lists of NumPy arrays."""

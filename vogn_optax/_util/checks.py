@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from vogn_optax._trees import is_traced
+from vogn_optax._util.trees import is_traced
 
 
 def check_number(name: str, value: Any, *, positive: bool = False, below: float = math.inf) -> None:

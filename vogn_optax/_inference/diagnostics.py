@@ -6,9 +6,16 @@ import jax
 import jax.numpy as jnp
 import optax
 
-from vogn_optax._checks import check_number
-from vogn_optax._state import LeafState, VognState, find_states, leaf_states, match_leaves, unwrap
-from vogn_optax._trees import Path, Tree, by_path, wide_dtype
+from vogn_optax._optimizer.record import (
+    LeafState,
+    VognState,
+    find_states,
+    leaf_states,
+    match_leaves,
+    unwrap,
+)
+from vogn_optax._util.checks import check_number
+from vogn_optax._util.trees import Path, Tree, by_path, wide_dtype
 
 # A sum over weights, and what to divide it by.
 Fraction = tuple[jax.Array, jax.Array]

@@ -9,21 +9,22 @@ import jax.numpy as jnp
 from jax import lax
 from jax.sharding import AbstractMesh, Mesh, PartitionSpec
 
-from vogn_optax._checks import check_count, typed_key
-from vogn_optax._devices import (
+from vogn_optax._distributions.operations import sample
+from vogn_optax._distributions.protocol import Distribution, gaussian_leaves
+from vogn_optax._moments.api import Moments
+from vogn_optax._moments.inputs import batch_size
+from vogn_optax._util.checks import check_count, typed_key
+from vogn_optax._util.devices import (
     AxisName,
     accumulate,
     axis_tuple,
+    cast_to_varying,
     data_axes,
     even_share,
     shard_over,
-    vary,
     varying_axes,
 )
-from vogn_optax._gaussian import Gaussian, gaussian_leaves, sample
-from vogn_optax._moments.api import Moments
-from vogn_optax._moments.inputs import batch_size
-from vogn_optax._trees import Tree
+from vogn_optax._util.trees import Tree
 
 
 def monte_carlo(
@@ -49,21 +50,26 @@ def monte_carlo(
         5.0
     """
     check_count("num_samples", num_samples, 0)
-    _check_moments_fn(moments_fn)
+    _check_keywords(moments_fn, "key= and weights=", key=None, weights=None)
     axes = axis_tuple(axis_name)
 
-    def estimate(key: Any, q: Gaussian, batch: Tree, *args: Any, weights: Any = None) -> Moments:
+    def estimate(
+        key: Any, q: Distribution, batch: Tree, *args: Any, weights: Any = None
+    ) -> Moments:
         gaussian_leaves(q)
         key = typed_key(key)
         for axis in axes:
             key = jax.random.fold_in(key, lax.axis_index(axis))
         count = max(num_samples, 1)
+        rotation = {"basis": q.basis} if q.basis else {}
+        if rotation:
+            _check_keywords(moments_fn, "basis= from a correlated posterior", basis=None)
         keys = jax.random.split(key, (count, 2))
 
         def one_sample(index: jax.Array) -> Moments:
             noise_key, loss_key = keys[index]
             params = sample(noise_key, q) if num_samples else q.mean
-            return moments_fn(params, batch, *args, key=loss_key, weights=weights)
+            return moments_fn(params, batch, *args, key=loss_key, weights=weights, **rotation)
 
         total = accumulate(one_sample, count)
         if not axes:
@@ -87,7 +93,7 @@ def on_mesh(
         return monte_carlo(moments_fn, num_samples)
     estimate = monte_carlo(moments_fn, num_samples, axis_name=tuple(mesh.axis_names))
 
-    def sharded(key: Any, q: Gaussian, batch: Tree, *args: Any, weights: Any = None) -> Moments:
+    def sharded(key: Any, q: Distribution, batch: Tree, *args: Any, weights: Any = None) -> Moments:
         even_share("The batch size", batch_size(batch), mesh, axes)
 
         def local(whole: Tree, split: Tree) -> Moments:
@@ -105,16 +111,16 @@ def _mean_over_devices(
 ) -> Moments:
     """Each device counts by the weight of its real examples."""
     weighted = jax.tree.map(lambda x: x * weight.astype(x.dtype), total)
-    sums, weight = lax.psum(vary((weighted, weight), typed_axes), axes)
+    sums, weight = lax.psum(cast_to_varying((weighted, weight), typed_axes), axes)
     scale = 1 / (count * jnp.where(weight == 0, 1, weight))
     return jax.tree.map(lambda x: x * scale.astype(x.dtype), sums)
 
 
-def _check_moments_fn(moments_fn: Any) -> None:
+def _check_keywords(moments_fn: Any, wanted: str, **keywords: None) -> None:
     try:
-        inspect.signature(moments_fn).bind_partial(key=None, weights=None)
+        inspect.signature(moments_fn).bind_partial(**keywords)
     except TypeError:
         raise TypeError(
-            "moments_fn must take key= and weights=. Wrap a loss first: "
-            "monte_carlo(grad_moments(loss_fn))."
+            f"moments_fn must take {wanted}. Wrap a loss first, as in "
+            "monte_carlo(grad_moments(loss_fn)), and let any wrapper pass on **keywords."
         ) from None

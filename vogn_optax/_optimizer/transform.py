@@ -9,11 +9,11 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 
-from vogn_optax import _defaults
-from vogn_optax._checks import check_number
-from vogn_optax._fence import fence
-from vogn_optax._state import LeafState, VognState, leaf_states
-from vogn_optax._trees import (
+from vogn_optax._optimizer import defaults
+from vogn_optax._optimizer.record import LeafState, VognState, leaf_states
+from vogn_optax._util.checks import check_number
+from vogn_optax._util.fusion import prevent_fusion
+from vogn_optax._util.trees import (
     Tree,
     align,
     align_shapes,
@@ -21,7 +21,7 @@ from vogn_optax._trees import (
     check_real,
     describe,
     is_traced,
-    like,
+    unflatten_like,
     wide_dtype,
     wide_zeros,
 )
@@ -33,13 +33,13 @@ def vogn(
     learning_rate: optax.ScalarOrSchedule,
     data_size: chex.Numeric,
     *,
-    momentum: chex.Numeric = _defaults.MOMENTUM,
-    curvature_rate: chex.Numeric = _defaults.CURVATURE_RATE,
-    prior_precision: chex.Numeric = _defaults.PRIOR_PRECISION,
-    damping: chex.Numeric = _defaults.DAMPING,
+    momentum: chex.Numeric = defaults.MOMENTUM,
+    curvature_rate: chex.Numeric = defaults.CURVATURE_RATE,
+    prior_precision: chex.Numeric = defaults.PRIOR_PRECISION,
+    damping: chex.Numeric = defaults.DAMPING,
     tempering: optax.ScalarOrSchedule = 1.0,
     augmentation_factor: chex.Numeric = 1.0,
-    initial_curvature: Tree = _defaults.INITIAL_CURVATURE,
+    initial_curvature: Tree = defaults.INITIAL_CURVATURE,
     deterministic: Mask = None,
 ) -> optax.GradientTransformationExtraArgs:
     """Variational Online Gauss-Newton: fits a diagonal Gaussian over the weights.
@@ -97,13 +97,13 @@ def vogn(
 def scale_by_vogn(
     data_size: chex.Numeric,
     *,
-    momentum: chex.Numeric = _defaults.MOMENTUM,
-    curvature_rate: chex.Numeric = _defaults.CURVATURE_RATE,
-    prior_precision: chex.Numeric = _defaults.PRIOR_PRECISION,
-    damping: chex.Numeric = _defaults.DAMPING,
+    momentum: chex.Numeric = defaults.MOMENTUM,
+    curvature_rate: chex.Numeric = defaults.CURVATURE_RATE,
+    prior_precision: chex.Numeric = defaults.PRIOR_PRECISION,
+    damping: chex.Numeric = defaults.DAMPING,
     tempering: optax.ScalarOrSchedule = 1.0,
     augmentation_factor: chex.Numeric = 1.0,
-    initial_curvature: Tree = _defaults.INITIAL_CURVATURE,
+    initial_curvature: Tree = defaults.INITIAL_CURVATURE,
     deterministic: Mask = None,
 ) -> optax.GradientTransformationExtraArgs:
     """`vogn` without the learning rate: its updates are m / (s + δ̃ + γ).
@@ -165,7 +165,7 @@ def scale_by_vogn(
     ) -> tuple[Tree, VognState]:
         grads, squares = _checked_moments(updates, state, params, curvature)
         state = state._replace(**settings(state.count, state.task_size))
-        usable = fence(_all_usable(grads, squares), state.count)
+        usable = prevent_fusion(_all_usable(grads, squares), state.count)
         steps = [
             _step_leaf(*leaf, usable, momentum, curvature_rate)
             for leaf in zip(
@@ -175,11 +175,11 @@ def scale_by_vogn(
         directions, momenta, curvatures = ([step[i] for step in steps] for i in range(3))
         count = optax.safe_increment(state.count)
         kept = 1 - state.tempering * jnp.asarray(curvature_rate, state.tempering.dtype)
-        return like(updates, directions), state._replace(
+        return unflatten_like(updates, directions), state._replace(
             count=count,
             skipped=jnp.where(usable, state.skipped, optax.safe_increment(state.skipped)),
-            momentum=like(state.momentum, momenta),
-            curvature=like(state.curvature, curvatures),
+            momentum=unflatten_like(state.momentum, momenta),
+            curvature=unflatten_like(state.curvature, curvatures),
             guess_weight=state.guess_weight * jnp.where(usable, kept, 1),
             **settings(count, state.task_size),
         )
@@ -259,7 +259,7 @@ def _first_curvature(initial_curvature: Tree, params: Tree) -> Tree:
         wide_zeros(param) + jnp.asarray(value, wide_dtype(param))
         for param, value in zip(jax.tree.leaves(params), values, strict=True)
     ]
-    return like(params, leaves)
+    return unflatten_like(params, leaves)
 
 
 def _sampled_flags(deterministic: Mask, params: Tree) -> jax.Array:

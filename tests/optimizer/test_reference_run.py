@@ -11,7 +11,7 @@ from jax import lax
 
 import vogn_optax as vo
 
-RUN = dict(np.load(Path(__file__).parent / "data" / "mlp_batchnorm.npz"))
+RUN = dict(np.load(Path(__file__).parents[1] / "data" / "mlp_batchnorm.npz"))
 
 
 def group(name):

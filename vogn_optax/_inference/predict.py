@@ -8,11 +8,12 @@ import jax.numpy as jnp
 from jax import lax
 from jax.sharding import AbstractMesh, Mesh, PartitionSpec
 
-from vogn_optax._checks import check_count, typed_key
-from vogn_optax._devices import AxisName, axis_tuple, data_axes, even_share, shard_over
-from vogn_optax._gaussian import Gaussian, gaussian_leaves, sample
+from vogn_optax._distributions.operations import sample
+from vogn_optax._distributions.protocol import Distribution, gaussian_leaves
 from vogn_optax._moments.inputs import batch_size
-from vogn_optax._trees import Tree
+from vogn_optax._util.checks import check_count, typed_key
+from vogn_optax._util.devices import AxisName, axis_tuple, data_axes, even_share, shard_over
+from vogn_optax._util.trees import Tree
 
 
 def predict(
@@ -43,14 +44,14 @@ def predict(
     count = max(num_samples, 1)
     sample_axes, input_axes = axis_tuple(sample_axis), data_axes(mesh, sample_axis)
 
-    def run(key: jax.Array, q: Gaussian, inputs: Tree, indices: jax.Array) -> Tree:
+    def run(key: jax.Array, q: Distribution, inputs: Tree, indices: jax.Array) -> Tree:
         def one(index: jax.Array) -> Tree:
             params = sample(jax.random.fold_in(key, index), q) if num_samples else q.mean
             return apply_fn(params, *inputs)
 
         return lax.map(one, indices)
 
-    def predictions(key: Any, q: Gaussian, *inputs: Any) -> Tree:
+    def predictions(key: Any, q: Distribution, *inputs: Any) -> Tree:
         gaussian_leaves(q)
         key = typed_key(key)
         if mesh is None:

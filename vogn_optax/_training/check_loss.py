@@ -9,7 +9,7 @@ import optax
 
 from vogn_optax._moments.api import grad_moments
 from vogn_optax._moments.inputs import batch_size
-from vogn_optax._trees import Tree, by_path, describe, widen
+from vogn_optax._util.trees import Tree, by_path, describe, widen
 
 
 def check_loss(

@@ -3,9 +3,9 @@
 import jax
 import jax.numpy as jnp
 
-from vogn_optax._gaussian import Gaussian
-from vogn_optax._state import match_leaves
-from vogn_optax._trees import Tree, like, wide_zeros
+from vogn_optax._distributions.diagonal import Gaussian
+from vogn_optax._optimizer.record import match_leaves
+from vogn_optax._util.trees import Tree, unflatten_like, wide_zeros
 
 
 def posterior(opt_state: Tree, params: Tree) -> Gaussian:
@@ -32,7 +32,7 @@ def posterior(opt_state: Tree, params: Tree) -> Gaussian:
             match_leaves(opt_state, params), jax.tree.leaves(params), strict=True
         )
     ]
-    return Gaussian(params, like(params, stddevs))
+    return Gaussian(params, unflatten_like(params, stddevs))
 
 
 def prior(opt_state: Tree, params: Tree) -> Gaussian:
@@ -59,4 +59,4 @@ def prior(opt_state: Tree, params: Tree) -> Gaussian:
             stddev += jnp.where(leaf.sampled, leaf.prior_precision**-0.5, 0)
         means.append(mean)
         stddevs.append(stddev)
-    return Gaussian(like(params, means), like(params, stddevs))
+    return Gaussian(unflatten_like(params, means), unflatten_like(params, stddevs))

@@ -7,13 +7,13 @@ import jax
 import jax.numpy as jnp
 from jax.sharding import AbstractMesh, Mesh
 
-from vogn_optax._check_loss import check_loss
-from vogn_optax._devices import AxisName, axis_tuple, data_axes
-from vogn_optax._gaussian import Gaussian
+from vogn_optax._distributions.protocol import Distribution
 from vogn_optax._moments.api import Moments, grad_moments
 from vogn_optax._moments.examples import BATCH_AXIS
-from vogn_optax._monte_carlo import on_mesh
-from vogn_optax._trees import Tree, widen
+from vogn_optax._training.check_loss import check_loss
+from vogn_optax._training.monte_carlo import on_mesh
+from vogn_optax._util.devices import AxisName, axis_tuple, data_axes
+from vogn_optax._util.trees import Tree, widen
 
 MASKED_BATCH_NORM = (
     "BatchNorm with mask= cannot be run one example at a time: it would weight every example "
@@ -67,7 +67,7 @@ def stateful_estimator(
     estimator = on_mesh(moments_fn, num_samples, mesh, sample_axis)
 
     def estimate(
-        run: Run, key: Any, q: Gaussian, batch: Tree, state: Tree, fixed: Tree, weights: Any
+        run: Run, key: Any, q: Distribution, batch: Tree, state: Tree, fixed: Tree, weights: Any
     ) -> tuple[Moments, Any, Tree]:
         m = estimator(key, q, batch, run, state, fixed, weights=weights)
         aux, change = m.aux

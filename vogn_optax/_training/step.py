@@ -7,11 +7,11 @@ import jax
 import optax
 from jax.sharding import AbstractMesh, Mesh
 
-from vogn_optax._devices import AxisName
+from vogn_optax._inference.posterior import posterior
 from vogn_optax._moments.api import grad_moments
-from vogn_optax._monte_carlo import on_mesh
-from vogn_optax._posterior import posterior
-from vogn_optax._trees import Tree
+from vogn_optax._training.monte_carlo import on_mesh
+from vogn_optax._util.devices import AxisName
+from vogn_optax._util.trees import Tree
 
 
 def make_train_step(

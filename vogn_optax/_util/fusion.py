@@ -4,11 +4,11 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from vogn_optax._devices import vary, varying_axes
-from vogn_optax._trees import Tree
+from vogn_optax._util.devices import cast_to_varying, varying_axes
+from vogn_optax._util.trees import Tree
 
 
-def fence(tree: Tree, opaque: jax.Array) -> Tree:
+def prevent_fusion(tree: Tree, opaque: jax.Array) -> Tree:
     """`tree` unchanged, computed once and held in memory. Meant for small arrays.
 
     XLA's CPU back end drops `optimization_barrier` before it fuses. It then redraws a bias's
@@ -26,7 +26,7 @@ def fence(tree: Tree, opaque: jax.Array) -> Tree:
 
     if not jax.tree.leaves(tree):
         return tree
-    tree = vary(tree, varying_axes(opaque))
+    tree = cast_to_varying(tree, varying_axes(opaque))
     return lax.platform_dependent(
         tree, opaque, cpu=through_conditional, default=lambda x, _: lax.optimization_barrier(x)
     )

@@ -5,17 +5,21 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from vogn_optax._fence import fence
-from vogn_optax._noise import standard_normal
-from vogn_optax._trees import wide_dtype, widen
+from vogn_optax._distributions.basis import Basis
+from vogn_optax._distributions.noise import standard_normal
+from vogn_optax._distributions.protocol import LeafGaussian
+from vogn_optax._util.devices import compiler_sharded
+from vogn_optax._util.fusion import prevent_fusion
+from vogn_optax._util.trees import wide_dtype, widen
 
 # Leaves up to this size share one array of noise, because each separate one adds compile time.
 _SMALL_LEAF = 2**16
 
 
 @jax.jit
-def perturb(key: jax.Array, means: list[jax.Array], stddevs: list[jax.Array]) -> list[jax.Array]:
+def perturb(key: jax.Array, leaves: list[LeafGaussian]) -> list[jax.Array]:
     """μ + σ·ε for each leaf, computed in float32 or wider and returned in the dtype of μ."""
+    means = [leaf.mean for leaf in leaves]
     words = jax.random.bits(key, (4,), jnp.uint32)
     hash_key, opaque = words[:2], words[0]
     is_single = [wide_dtype(mean) == jnp.float32 and mean.size <= 2**32 for mean in means]
@@ -25,7 +29,7 @@ def perturb(key: jax.Array, means: list[jax.Array], stddevs: list[jax.Array]) ->
     # Where each leaf's noise is: an offset into the pool, or a stream of its own. As operands and
     # not constants, these let leaves of one shape share a kernel.
     places = dict(enumerate(range(len(means)))) | dict(zip(small, offsets, strict=False))
-    pool, places = fence((pool, jax.tree.map(jnp.uint32, places)), opaque)
+    pool, places = prevent_fusion((pool, jax.tree.map(jnp.uint32, places)), opaque)
 
     def draw(index: int) -> jax.Array:
         mean, sharding = means[index], _explicit_sharding(means[index])
@@ -37,17 +41,21 @@ def perturb(key: jax.Array, means: list[jax.Array], stddevs: list[jax.Array]) ->
             wide_key = jax.random.wrap_key_data(words[2:], impl="threefry2x32")
             wide_key = jax.random.fold_in(wide_key, index)
             noise = jax.random.normal(wide_key, mean.shape, wide_dtype(mean), out_sharding=sharding)
-        return _shift(mean, stddevs[index], noise)
+        return _shift(leaves[index], noise)
 
-    fenced = fence({index: draw(index) for index in small}, opaque)
-    return [fenced[i] if i in fenced else lax.optimization_barrier(draw(i)) for i in places]
+    held = prevent_fusion({index: draw(index) for index in small}, opaque)
+    return [held[i] if i in held else lax.optimization_barrier(draw(i)) for i in places]
 
 
 @jax.jit
-def _shift(mean: jax.Array, stddev: jax.Array, noise: jax.Array) -> jax.Array:
-    draw = (widen(mean) + stddev.astype(noise.dtype) * noise).astype(mean.dtype)
-    # With a constant zero stddev, as for frozen weights, the select lets XLA drop the noise.
-    return jnp.where(stddev == 0, mean, draw)
+def _shift(leaf: LeafGaussian, noise: jax.Array) -> jax.Array:
+    mean, scale, basis = leaf
+    offset = scale.astype(noise.dtype) * noise
+    if basis is not None:
+        offset = compiler_sharded(Basis.unrotate, offset)(basis, offset)
+        return (widen(mean) + offset).astype(mean.dtype)
+    # With a constant zero scale, as for frozen weights, the select lets XLA drop the noise.
+    return jnp.where(scale == 0, mean, (widen(mean) + offset).astype(mean.dtype))
 
 
 def _explicit_sharding(leaf: jax.Array) -> jax.NamedSharding | None:

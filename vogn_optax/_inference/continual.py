@@ -7,9 +7,9 @@ import chex
 import jax
 import jax.numpy as jnp
 
-from vogn_optax._checks import check_number
-from vogn_optax._gaussian import Gaussian, gaussian_leaves
-from vogn_optax._state import (
+from vogn_optax._distributions.diagonal import Gaussian
+from vogn_optax._distributions.protocol import gaussian_leaves
+from vogn_optax._optimizer.record import (
     LeafState,
     VognState,
     find_states,
@@ -18,14 +18,15 @@ from vogn_optax._state import (
     match_leaves,
     unwrap,
 )
-from vogn_optax._trees import (
+from vogn_optax._util.checks import check_number
+from vogn_optax._util.trees import (
     Path,
     Tree,
     align_shapes,
     by_path,
     describe,
     is_traced,
-    like,
+    unflatten_like,
     wide_dtype,
     wide_zeros,
 )
@@ -76,14 +77,14 @@ def with_prior(
             means.append(mean)
             precisions.append(precision)
         state = state._replace(
-            task_mean=like(state.curvature, means),
-            task_precision=like(state.curvature, precisions),
+            task_mean=unflatten_like(state.curvature, means),
+            task_precision=unflatten_like(state.curvature, precisions),
         )
         if data_size is None:
             return state
         return state._replace(
-            task_size=like(state.task_size, [_size_like(data_size, state.task_size)]),
-            data_size=like(state.data_size, [_size_like(data_size, state.data_size)]),
+            task_size=unflatten_like(state.task_size, [_size_like(data_size, state.task_size)]),
+            data_size=unflatten_like(state.data_size, [_size_like(data_size, state.data_size)]),
         )
 
     return map_states(replace, opt_state)
@@ -123,7 +124,7 @@ def next_prior(opt_state: Tree, params: Tree, *, evidence_weight: chex.Numeric =
         wide_zeros(param) if leaf is None else _learnt_stddev(leaf, *guesses[path], evidence_weight)
         for (path, param), leaf in zip(by_path(params).items(), leaves, strict=True)
     ]
-    return Gaussian(params, like(params, stddevs))
+    return Gaussian(params, unflatten_like(params, stddevs))
 
 
 def merge(posteriors: Sequence[Gaussian], prior: Gaussian) -> Gaussian:
@@ -176,7 +177,8 @@ def merge(posteriors: Sequence[Gaussian], prior: Gaussian) -> Gaussian:
         )
     ]
     return Gaussian(
-        like(params, [q.mean for q in merged]), like(params, [q.stddev for q in merged])
+        unflatten_like(params, [q.mean for q in merged]),
+        unflatten_like(params, [q.stddev for q in merged]),
     )
 
 

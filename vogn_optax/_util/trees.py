@@ -91,7 +91,7 @@ def align_shapes(
     return leaves
 
 
-def like(tree: Tree, leaves: Any) -> Tree:
+def unflatten_like(tree: Tree, leaves: Any) -> Tree:
     """`leaves` arranged as `tree`."""
     return jax.tree.unflatten(jax.tree.structure(tree), leaves)
 

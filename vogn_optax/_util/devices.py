@@ -10,7 +10,7 @@ import numpy as np
 from jax import lax
 from jax.sharding import AbstractMesh, Mesh, NamedSharding, PartitionSpec
 
-from vogn_optax._trees import Tree, like
+from vogn_optax._util.trees import Tree, unflatten_like
 
 AxisName = Hashable | tuple[Hashable, ...]
 
@@ -44,7 +44,7 @@ def varying_axes(*trees: Tree) -> frozenset[Hashable]:
     return frozenset().union(*(jax.typeof(x).manual_axis_type.varying for x in _jax_arrays(trees)))
 
 
-def vary(tree: Tree, axes: Iterable[Hashable]) -> Tree:
+def cast_to_varying(tree: Tree, axes: Iterable[Hashable]) -> Tree:
     """`tree` typed as varying along `axes`. Casting twice raises, so this casts what is missing."""
     wanted = frozenset(axes)
 
@@ -67,7 +67,7 @@ def accumulate(term: Callable[[jax.Array], Tree], count: int) -> Tree:
         aval = jax.typeof(kind)
         sharding = aval.sharding if aval.sharding.mesh.explicit_axes else None
         zero = jnp.zeros(aval.shape, aval.dtype, out_sharding=sharding)
-        return vary(zero, aval.manual_axis_type.varying)
+        return cast_to_varying(zero, aval.manual_axis_type.varying)
 
     def add(total: Tree, index: jax.Array) -> tuple[Tree, None]:
         return jax.tree.map(jnp.add, total, term(index)), None
@@ -81,7 +81,7 @@ def over_arrays(fn: Callable[..., Tree], *operands: Tree) -> tuple[Callable[...,
 
     def call(*arrays: jax.Array) -> Tree:
         supply = iter(arrays)
-        return fn(*like(operands, [next(supply) if _is_array(x) else x for x in leaves]))
+        return fn(*unflatten_like(operands, [next(supply) if _is_array(x) else x for x in leaves]))
 
     return call, _jax_arrays(operands)
 
@@ -106,7 +106,30 @@ def unchecked(fn: Callable[..., Tree], *operands: Tree) -> Tree:
             axis_names={spare},
             check_vma=False,
         )(*arrays)
-    return vary(result, varying_axes(operands))
+    return cast_to_varying(result, varying_axes(operands))
+
+
+def compiler_sharded(fn: Callable[..., Tree], result_like: Tree) -> Callable[..., Tree]:
+    """`fn`, free of the rules of explicit sharding inside. Its result is split as `result_like` is.
+
+    Those rules refuse to reshape or contract an axis that is split, as a basis must.
+    """
+
+    def call(*operands: Tree) -> Tree:
+        mesh = mesh_of(operands)
+        if not mesh.explicit_axes:
+            return fn(*operands)
+        specs = jax.tree.map(lambda x: jax.typeof(x).sharding.spec, result_like)
+        inner, arrays = over_arrays(fn, *operands)
+
+        @jax.jit
+        def placed(*arrays: jax.Array) -> Tree:
+            with jax.sharding.use_abstract_mesh(mesh):
+                return jax.sharding.auto_axes(inner, out_sharding=specs)(*arrays)
+
+        return placed(*arrays)
+
+    return call
 
 
 def data_axes(mesh: Mesh | AbstractMesh | None, sample_axis: AxisName) -> tuple[Any, ...]:

@@ -9,7 +9,7 @@ from scipy import integrate, special, stats
 
 import vogn_optax as vo
 from tests.oracles import assert_identical
-from vogn_optax._noise import normal_quantile, threefry
+from vogn_optax._distributions.noise import normal_quantile, threefry
 
 KEY = jax.random.key(0)
 

@@ -15,7 +15,7 @@ import vogn_optax as vo
 from tests.oracles import assert_close, assert_identical, normal
 from vogn_optax import _archive
 
-STORED = Path(__file__).parent / "data" / "format_1"
+STORED = Path(__file__).parents[1] / "data" / "format_1"
 PARAMS = {"layers": [{"w": jnp.arange(8.0)}], "half": jnp.ones(2, jnp.bfloat16)}
 TX = vo.vogn(
     0.1,

@@ -1,0 +1,1 @@
+"""Diagonal and correlated Gaussians over a tree of weights, and their noise."""

@@ -1,0 +1,150 @@
+"""Orthogonal bases that set a few directions of a weight matrix apart.
+
+A leaf is read as a stack of matrices, `leaf.reshape(stack, rows, columns)`. Each matrix X has the
+coordinates Q_rowsᵀ X Q_columns, where each Q is a product of a few Householder reflections.
+"""
+
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+from vogn_optax._util.trees import Path
+
+# A direction can be thousands of times narrower than the rest, and an accelerator's default
+# precision would leak the wide directions into it. The products are thin, so this costs little.
+PRECISION = lax.Precision.HIGHEST
+# Up to this length, forming the overlaps of two rotations is cheaper than expanding their squares.
+_DENSE_OVERLAP_LENGTH = 1024
+
+
+def matmul(a: jax.Array, b: jax.Array) -> jax.Array:
+    """`a @ b` in full precision."""
+    return jnp.matmul(a, b, precision=PRECISION)
+
+
+class Rotation(NamedTuple):
+    """A stack of orthogonal matrices Q = I − V T Vᵀ. With a rank of 0 they are identities.
+
+    Attributes:
+        vectors: V, shaped (stack, length, rank).
+        coupling: T, shaped (stack, rank, rank).
+    """
+
+    vectors: jax.Array
+    coupling: jax.Array
+
+    @classmethod
+    def identity(cls, stack: int, length: int, rank: int, dtype: jnp.dtype) -> "Rotation":
+        """Identities, with room for `rank` reflections."""
+        return cls(jnp.zeros((stack, length, rank), dtype), jnp.zeros((stack, rank, rank), dtype))
+
+    @classmethod
+    def spanning(cls, directions: jax.Array) -> "Rotation":
+        """The Q of the QR decomposition of `directions`, which may be zero or dependent."""
+        length, rank = directions.shape[-2:]
+        packed, scales = jnp.linalg.qr(directions, mode="raw")
+        vectors = jnp.tril(packed.mT, -1) + jnp.eye(length, rank, dtype=directions.dtype)[None]
+        identity = jnp.eye(rank, dtype=directions.dtype)[None]
+        overlaps = scales[..., None] * jnp.triu(matmul(vectors.mT, vectors), 1)
+        coupling = lax.linalg.triangular_solve(
+            overlaps, scales[..., None] * identity, left_side=True, unit_diagonal=True
+        )
+        return cls(vectors, coupling)
+
+    @property
+    def rank(self) -> int:
+        return self.vectors.shape[-1]
+
+    def inverse(self) -> "Rotation":
+        """Qᵀ."""
+        return Rotation(self.vectors, self.coupling.mT)
+
+    def times(self, x: jax.Array) -> jax.Array:
+        """Q x, for x shaped (stack, length, any)."""
+        return x - matmul(self.vectors, matmul(self.coupling, matmul(self.vectors.mT, x)))
+
+    def directions(self) -> jax.Array:
+        """The first `rank` columns of Q: the directions that it sets apart."""
+        first = jnp.eye(*self.vectors.shape[1:], dtype=self.vectors.dtype)[None]
+        return first - matmul(self.vectors, matmul(self.coupling, self.vectors[:, : self.rank].mT))
+
+
+class Basis(NamedTuple):
+    """The basis of one leaf. Its methods take and return arrays of the leaf's own shape."""
+
+    rows: Rotation
+    columns: Rotation
+
+    @property
+    def matrix_shape(self) -> tuple[int, int, int]:
+        """(stack, rows, columns)."""
+        stack, rows, _ = self.rows.vectors.shape
+        return stack, rows, self.columns.vectors.shape[1]
+
+    def inverse(self) -> "Basis":
+        """The basis whose `rotate` is this one's `unrotate`."""
+        return Basis(self.rows.inverse(), self.columns.inverse())
+
+    def rotate(self, x: jax.Array) -> jax.Array:
+        """The coordinates of `x` in this basis: Q_rowsᵀ x Q_columns."""
+        matrix = x.reshape(self.matrix_shape)
+        (left, left_coupling), (right, right_coupling) = self
+        # Both sides are subtracted by one product, which saves a pass over the matrix.
+        across = matmul(left_coupling.mT, matmul(left.mT, matrix))
+        if not self.columns.rank:
+            return x - matmul(left, across).reshape(x.shape)
+        down = matmul(matmul(matrix, right) - matmul(left, matmul(across, right)), right_coupling)
+        change = matmul(jnp.concatenate([left, down], 2), jnp.concatenate([across, right.mT], 1))
+        return x - change.reshape(x.shape)
+
+    def unrotate(self, x: jax.Array) -> jax.Array:
+        """The array whose coordinates in this basis are `x`: Q_rows x Q_columnsᵀ."""
+        return self.inverse().rotate(x)
+
+
+# The basis of each rotated leaf, under its `leaf_name`. Other leaves keep their own coordinates.
+Bases = dict[str, Basis]
+
+
+def leaf_name(path: Path) -> str:
+    """The key of a leaf in `Bases`. Distinct paths have distinct names."""
+    return "/" + "/".join(name.replace("%", "%25").replace("/", "%2F") for name in path)
+
+
+def move_diagonal(diagonal: jax.Array, source: Basis | None, target: Basis | None) -> jax.Array:
+    """The diagonal, in `target`, of the matrix that is `diagonal` in `source`.
+
+    This moves variances or precisions between bases. None stands for the leaf's own coordinates.
+    """
+    either = source or target
+    if either is None:
+        return diagonal
+    stack, rows, columns = either.matrix_shape
+    plain = Basis(*(Rotation.identity(stack, n, 0, diagonal.dtype) for n in (rows, columns)))
+    source, target = source or plain, target or plain
+    matrix = _mix(diagonal.reshape(either.matrix_shape), source.rows, target.rows)
+    return _mix(matrix.mT, source.columns, target.columns).mT.reshape(diagonal.shape)
+
+
+def _mix(x: jax.Array, source: Rotation, target: Rotation) -> jax.Array:
+    """P² x, with P = Q_targetᵀ Q_source squared entry by entry."""
+    if not source.rank + target.rank:
+        return x
+    # P = I − left rightᵀ.
+    turned = target.inverse().times(matmul(source.vectors, source.coupling))
+    left = jnp.concatenate([turned, matmul(target.vectors, target.coupling.mT)], 2)
+    right = jnp.concatenate([source.vectors, target.vectors], 2)
+    length = x.shape[1]
+    if length <= _DENSE_OVERLAP_LENGTH:
+        return matmul((jnp.eye(length, dtype=x.dtype)[None] - matmul(left, right.mT)) ** 2, x)
+
+    def add_column(total: jax.Array, column: tuple[jax.Array, jax.Array]) -> tuple[jax.Array, None]:
+        paired_left, paired_right = left * column[0][..., None], right * column[1][..., None]
+        return total + matmul(paired_left, matmul(paired_right.mT, x)), None
+
+    start = (1 - 2 * jnp.sum(left * right, 2, keepdims=True)) * x
+    mixed, _ = lax.scan(add_column, start, (jnp.moveaxis(left, 2, 0), jnp.moveaxis(right, 2, 0)))
+    # The result is a weighted mean, and rounding must not take it below the least entry.
+    return jnp.maximum(mixed, x.min(1, keepdims=True))

@@ -1,0 +1,74 @@
+"""A Gaussian that is diagonal in a rotated basis, so that each leaf's weights are correlated."""
+
+import dataclasses
+from collections.abc import Iterator
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from vogn_optax._distributions.basis import Bases, Basis, leaf_name, move_diagonal
+from vogn_optax._distributions.diagonal import Gaussian
+from vogn_optax._distributions.protocol import Distribution, LeafGaussian, gaussian_leaves
+from vogn_optax._util.devices import compiler_sharded
+from vogn_optax._util.trees import Tree, by_path, unflatten_like
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class CorrelatedGaussian:
+    """Normal weights W = μ + Q_rows (σ ⊙ ε) Q_columnsᵀ. It unpacks into `mean` and `stddev`.
+
+    Attributes:
+        mean: μ, a tree shaped like the parameters.
+        scale: σ, a tree of the same shapes: the standard deviations along the basis.
+        basis: The rotations of each leaf that has them.
+    """
+
+    mean: Tree
+    scale: Tree
+    basis: Bases
+
+    @property
+    def stddev(self) -> Tree:
+        """Each weight's marginal standard deviation, computed at each reading."""
+        stddevs = [
+            _marginal_stddev(scale, basis) if basis else scale
+            for _, scale, basis in gaussian_leaves(self)
+        ]
+        return unflatten_like(self.mean, stddevs)
+
+    def __iter__(self) -> Iterator[Tree]:
+        yield self.mean
+        yield self.stddev
+
+    def _replace(self, **changes: Any) -> "CorrelatedGaussian":
+        if "stddev" in changes:
+            raise ValueError(
+                "A correlated Gaussian's stddev follows from its scale and basis. Replace scale= "
+                "to widen it, or build Gaussian(q.mean, stddev) to drop the correlations."
+            )
+        return dataclasses.replace(self, **changes)
+
+
+def gaussian(mean: Tree, scale: Tree, basis: Bases) -> Distribution:
+    """The distribution with these parts: a plain `Gaussian` if no leaf is rotated."""
+    return CorrelatedGaussian(mean, scale, basis) if basis else Gaussian(mean, scale)
+
+
+def from_leaves(params: Tree, leaves: list[LeafGaussian]) -> Distribution:
+    """The distribution over a tree like `params` that has these leaves."""
+    return gaussian(
+        unflatten_like(params, [leaf.mean for leaf in leaves]),
+        unflatten_like(params, [leaf.scale for leaf in leaves]),
+        {
+            leaf_name(p): leaf.basis
+            for p, leaf in zip(by_path(params), leaves, strict=True)
+            if leaf.basis
+        },
+    )
+
+
+@jax.jit
+def _marginal_stddev(scale: jax.Array, basis: Basis) -> jax.Array:
+    return jnp.sqrt(compiler_sharded(move_diagonal, scale)(scale**2, basis, None))

@@ -1,0 +1,43 @@
+"""Reads a leaf of any shape as a stack of matrices, each of which gets its own basis."""
+
+import math
+
+import jax.numpy as jnp
+
+from vogn_optax._distributions.basis import Basis, Rotation
+
+_LONGEST_WINDOW = 11
+_IMAGE_CHANNELS = 4
+
+
+def matrix_shape(shape: tuple[int, ...]) -> tuple[int, int, int]:
+    """(stack, rows, columns), judged by the shape alone. Any choice gives a valid posterior.
+
+    Stored posteriors are combined on the assumption that a shape is always read the same way.
+    """
+    if len(shape) >= 4 and _is_window(*shape[:2], channels=shape[-2]):
+        return 1, math.prod(shape[:-1]), shape[-1]
+    sizes = [size for size in shape if size != 1]
+    if len(sizes) <= 2:
+        rows, columns, *_ = (*sizes, 1, 1)
+        return 1, rows, columns
+    is_kernel = len(shape) == 4 and _is_window(*shape[-2:], channels=shape[1])
+    if is_kernel or sizes[0] >= max(sizes[1:]):
+        return 1, sizes[0], math.prod(sizes[1:])
+    stack, rows, columns = matrix_shape(shape[shape.index(sizes[0]) + 1 :])
+    return sizes[0] * stack, rows, columns
+
+
+def identity_basis(shape: tuple[int, ...], rank: int, dtype: jnp.dtype) -> Basis:
+    """The leaf's own coordinates, with room for `rank` directions on each axis."""
+    stack, *lengths = matrix_shape(shape)
+    ranks = [min(rank, length) if length > 1 else 0 for length in lengths]
+    return Basis(
+        *(Rotation.identity(stack, n, r, dtype) for n, r in zip(lengths, ranks, strict=True))
+    )
+
+
+def _is_window(height: int, width: int, channels: int) -> bool:
+    """Whether two axes look like a convolution's window, and not like layers and heads."""
+    is_usual = height % 2 == 1 and height <= _LONGEST_WINDOW
+    return height == width and (is_usual or channels <= _IMAGE_CHANNELS)

@@ -1,0 +1,1 @@
+"""What a trained posterior is used for: prediction, continual learning and diagnostics."""

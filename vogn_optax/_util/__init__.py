@@ -1,0 +1,1 @@
+"""Paths, checks and device helpers that every other layer shares."""
