@@ -8,12 +8,15 @@ import jax
 import jax.numpy as jnp
 from jax.sharding import PartitionSpec
 
+from vogn_optax._distributions.basis import Bases
+from vogn_optax._distributions.rotated_curvature import RotatedCurvature
 from vogn_optax._moments.engine import BatchGradient
 from vogn_optax._moments.examples import weighted_sum
 from vogn_optax._moments.inputs import (
     Loss,
     averageable,
     batch_size,
+    checked_bases,
     checked_weights,
     without_padding,
 )
@@ -29,7 +32,8 @@ class Moments(NamedTuple):
     Attributes:
         loss: The mean loss.
         grad: ĝ, the mean gradient, shaped like the parameters.
-        curvature: ĥ, the mean of the squared per-example gradients.
+        curvature: ĥ, the mean of the squared per-example gradients. With `basis=` it is a record
+            that the optimizer reads, whose `squares` are taken in that basis.
         aux: The mean of what the loss returns beside itself; None without `has_aux`.
 
     Examples:
@@ -68,10 +72,11 @@ def grad_moments(
             speed and memory, never the result.
 
     Returns:
-        `fn(params, batch, *args, key=None, weights=None) -> Moments`. `batch` is a tree whose
-        leaves share their first axis. `args` reach the loss unbatched and undifferentiated.
-        `weights` says how many times each example counts; 0 marks padding, and a batch that is
-        all padding gives zeros.
+        `fn(params, batch, *args, key=None, weights=None, basis=None) -> Moments`. `batch` is a
+        tree whose leaves share their first axis. `args` reach the loss unbatched and
+        undifferentiated. `weights` says how many times each example counts; 0 marks padding, and
+        a batch that is all padding gives zeros. `basis` is `q.basis` of a correlated posterior:
+        each example's gradient is rotated into it before it is squared. `monte_carlo` passes it.
 
     Examples:
         >>> m = vo.grad_moments(lambda w, x: w * x)(1.0, jnp.array([1.0, 3.0]))
@@ -85,8 +90,8 @@ def grad_moments(
             check_count(name, size, 1)
     loss = Loss(loss_fn, has_aux, has_rng)
 
-    def means(params: Tree, weighted: Tree, args: tuple[Any, ...]) -> Any:
-        examples, weights = weighted
+    def means(params: Tree, weighted: Tree, shared: tuple[Any, ...]) -> Any:
+        (examples, weights), (args, bases) = weighted, shared
         size = batch_size(examples)
         part_size = min(size, microbatch_size or size)
         total = size if weights is None else weights.sum()
@@ -106,9 +111,9 @@ def grad_moments(
                     stacklevel=2,
                 )
             grad, curvature, extras = (
-                gradient.fast_moments(chunk_size)
+                gradient.fast_moments(bases, chunk_size)
                 if method == "auto"
-                else gradient.reference_moments()
+                else gradient.reference_moments(bases)
             )
             value, aux = jax.tree.map(lambda x: weighted_sum(shares, x), averageable(extras))
             result = (grad, curvature), value, aux
@@ -124,7 +129,12 @@ def grad_moments(
         return accumulate(lambda index: sums(*parts(index)), -(-size // part_size))
 
     def moments(
-        params: Tree, batch: Tree, *args: Any, key: Any = None, weights: Any = None
+        params: Tree,
+        batch: Tree,
+        *args: Any,
+        key: Any = None,
+        weights: Any = None,
+        basis: Bases | None = None,
     ) -> Moments:
         examples = loss.keyed_examples(params, batch, key)
         weights = checked_weights(weights, batch_size(examples), params)
@@ -132,7 +142,11 @@ def grad_moments(
         def specs() -> Any:
             return (jax.tree.map(spec_of, params),) * 2, PartitionSpec(), PartitionSpec()
 
-        (grad, curvature), value, aux = run_placed(means, params, (examples, weights), args, specs)
+        (grad, curvature), value, aux = run_placed(
+            means, params, (examples, weights), (args, checked_bases(basis, params)), specs
+        )
+        if basis:
+            curvature = RotatedCurvature(curvature, tuple(sorted(basis)))
         return Moments(value, grad, curvature, aux)
 
     return moments

@@ -7,12 +7,13 @@ from typing import Any
 
 import jax
 
-from vogn_optax._moments.examples import BATCH_AXIS, Examples, map_examples, weighted_moments
+from vogn_optax._distributions.basis import Basis
+from vogn_optax._moments.examples import BATCH_AXIS, Examples, map_examples, weighted_sum
 from vogn_optax._moments.inputs import batch_size
 from vogn_optax._moments.rewrite.graph import Graph
 from vogn_optax._moments.rewrite.reduction import LeafPlan, Target
 from vogn_optax._util.devices import may_be_partitioned, mesh_of, partitioned_ways
-from vogn_optax._util.trees import Tree, unflatten_like
+from vogn_optax._util.trees import Tree, unflatten_like, widen
 
 
 class BatchGradient:
@@ -45,36 +46,43 @@ class BatchGradient:
             raise ValueError(f"{self._hazard()} ({error})") from error
         return unflatten_like((self._grad, self._extras), outputs)
 
-    def reference_moments(self) -> tuple[Tree, Tree, Tree]:
+    def reference_moments(self, bases: list[Basis | None]) -> tuple[Tree, Tree, Tree]:
         """The weighted sums of g and g², and every example's extras, from whole gradients."""
         grads, extras = self.stacked()
-        moments = [weighted_moments(self._shares, grad) for grad in jax.tree.leaves(grads)]
+        moments = []
+        for grad, basis in zip(map(widen, jax.tree.leaves(grads)), bases, strict=True):
+            rotated = jax.vmap(basis.rotate)(grad) if basis else grad
+            moments.append([weighted_sum(self._shares, x) for x in (grad, rotated**2)])
         return (
             unflatten_like(grads, [m[0] for m in moments]),
             unflatten_like(grads, [m[1] for m in moments]),
             extras,
         )
 
-    def fast_moments(self, chunk_size: int | None) -> tuple[Tree, Tree, Tree]:
+    def fast_moments(
+        self, bases: list[Basis | None], chunk_size: int | None
+    ) -> tuple[Tree, Tree, Tree]:
         """The same as `reference_moments`, without holding every example's gradient."""
         count = len(jax.tree.leaves(self._grad))
         try:
-            moments, extras = self._run(self.plan(chunk_size)[0], shared=2 * count)
+            moments, extras = self._run(self.plan(bases, chunk_size)[0], shared=2 * count)
         except Exception as error:
-            result = self.reference_moments()
+            result = self.reference_moments(bases)
             _warn_once(error)
             return result
         first, second = unflatten_like((self._grad, self._grad), moments)
         return first, second, unflatten_like(self._extras, extras)
 
-    def plan(self, chunk_size: int | None) -> tuple[Graph, list[LeafPlan]]:
+    def plan(
+        self, bases: list[Basis | None], chunk_size: int | None
+    ) -> tuple[Graph, list[LeafPlan]]:
         """The graph of the moments, and the rule chosen for each leaf."""
         from vogn_optax._moments.rewrite.planner import plan_moments
 
         ways = partitioned_ways(self._mesh)
         lanes = ways if self._size % ways == 0 else 1
         target = Target(self._size, jax.default_backend() == "cpu", lanes, chunk_size)
-        return plan_moments(self._graph(), len(jax.tree.leaves(self._grad)), target)
+        return plan_moments(self._graph(), bases, target)
 
     def _graph(self) -> Graph:
         # Imported here, so that a change in `jax.extend` costs the fast path and not the package.

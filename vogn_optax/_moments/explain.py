@@ -6,8 +6,9 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
+from vogn_optax._distributions.basis import Bases
 from vogn_optax._moments.engine import BatchGradient
-from vogn_optax._moments.inputs import Loss, batch_size
+from vogn_optax._moments.inputs import Loss, batch_size, checked_bases
 from vogn_optax._moments.rewrite.reduction import LeafPlan
 from vogn_optax._util.checks import check_count
 from vogn_optax._util.trees import Tree, by_path
@@ -33,6 +34,7 @@ def explain(
     has_aux: bool = False,
     has_rng: bool = False,
     chunk_size: int | None = None,
+    basis: Bases | None = None,
 ) -> dict[str, LeafPlan]:
     """The rule that `grad_moments` picks for each leaf, why, and the memory it takes.
 
@@ -46,6 +48,7 @@ def explain(
         has_aux: As for `grad_moments`.
         has_rng: As for `grad_moments`.
         chunk_size: As for `grad_moments`.
+        basis: `q.basis` of a correlated posterior.
 
     Returns:
         A dictionary that prints as a table. It maps each leaf's path to a record with `rule`,
@@ -62,17 +65,18 @@ def explain(
     loss = Loss(loss_fn, has_aux, has_rng)
     report = _Report()
 
-    def trace(params: Tree, batch: Tree) -> None:
+    def trace(params: Tree, batch: Tree, basis: Bases | None) -> None:
         examples = loss.keyed_examples(params, batch, jax.random.key(0))
         shares = jnp.ones(batch_size(examples))
         _, plans = BatchGradient(loss.gradient(params, args), examples, shares, None).plan(
-            chunk_size
+            checked_bases(basis, params), chunk_size
         )
         report.update(zip(map("/".join, by_path(params)), plans, strict=True))
 
     # Shapes alone, so that a mesh that the arrays live on plays no part.
     shapes = jax.tree.map(
-        lambda x: jax.ShapeDtypeStruct(jnp.shape(x), getattr(x, "dtype", type(x))), (params, batch)
+        lambda x: jax.ShapeDtypeStruct(jnp.shape(x), getattr(x, "dtype", type(x))),
+        (params, batch, basis),
     )
     jax.eval_shape(trace, *shapes)
     return report

@@ -1,5 +1,6 @@
 """Checks and prepares what a caller passes to the moments."""
 
+import math
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -7,6 +8,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from vogn_optax._distributions.basis import Bases, Basis
+from vogn_optax._distributions.protocol import leaf_bases
 from vogn_optax._util.checks import typed_key
 from vogn_optax._util.trees import Tree, by_path, check_real, describe, is_traced, wide_dtype, widen
 
@@ -76,6 +79,26 @@ def checked_weights(weights: Any, size: int, params: Tree) -> jax.Array | None:
     if not is_traced(is_valid) and not is_valid:
         raise ValueError("weights must be finite and 0 or more. Use 0 to mark padding.")
     return jnp.where(is_valid, weights, np.nan)
+
+
+def checked_bases(bases: Bases | None, params: Tree) -> list[Basis | None]:
+    """For each leaf of `params` its basis, or None."""
+    if bases is not None and not (
+        isinstance(bases, dict) and all(isinstance(basis, Basis) for basis in bases.values())
+    ):
+        raise TypeError(
+            f"basis must be the `basis` attribute of a posterior, got {type(bases).__name__}. "
+            "Pass basis=posterior(opt_state, params).basis."
+        )
+    found = leaf_bases(bases or {}, params, "The posterior")
+    for (path, leaf), basis in zip(by_path(params).items(), found, strict=True):
+        if basis and math.prod(basis.matrix_shape) != np.size(leaf):
+            raise ValueError(
+                f"The basis of the leaf {describe(path)} is for {math.prod(basis.matrix_shape)} "
+                f"weights, but the leaf has {np.size(leaf)}. Use a correlated posterior with the "
+                "parameters that it was fitted to, and keep each leaf whole inside shard_map."
+            )
+    return found
 
 
 def without_padding(examples: Tree, weights: jax.Array) -> Tree:

@@ -12,6 +12,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
+from vogn_optax._distributions.basis import Basis
 from vogn_optax._moments.examples import Examples
 from vogn_optax._moments.rewrite.batch_loop import MANY_ROWS, chunk_size, sum_over_chunks
 from vogn_optax._moments.rewrite.graph import Value, emit, is_zero
@@ -36,7 +37,9 @@ class _Product(NamedTuple):
         return _Product(left, right, self.precision)
 
 
-def outer_rule(value: Value, terms: list[Value], tails: Tails, target: Target) -> Reduction | None:
+def outer_rule(
+    value: Value, terms: list[Value], tails: Tails, target: Target, basis: Basis | None = None
+) -> Reduction | None:
     """The moments of `value`, if its terms are a few outer products over the same axes."""
     products = _all_products(terms, tails)
     if not products:
@@ -53,6 +56,17 @@ def outer_rule(value: Value, terms: list[Value], tails: Tails, target: Target) -
     factor_size = sum(map(math.prod, pattern))
     if not 0 < rank <= _MAX_RANK or pairs * factor_size >= 2 * value.size:
         return None
+    if basis:
+        stack, rows, columns = basis.matrix_shape
+        if stack > 1 or value.shape != (rows, columns) or set(pattern) != {(rows, 1), (1, columns)}:
+            return None
+
+    def rotate(factor: jax.Array) -> jax.Array:
+        if basis is None:
+            return factor
+        rotation = basis.columns if factor.shape[2] == 1 else basis.rows
+        vectors = factor.reshape(1, -1, rotation.vectors.shape[1])
+        return rotation.inverse().times(vectors.mT).mT.reshape(factor.shape)
 
     # A chunk as large as the leaf keeps the products efficient, and the squares' memory bounded.
     example_size = pairs * factor_size
@@ -62,6 +76,7 @@ def outer_rule(value: Value, terms: list[Value], tails: Tails, target: Target) -
         shares = lax.expand_dims(shares.astype(right.dtype), range(1, right.ndim))
         precision = products[0].precision
         first = _contract(left, shares * right, precision)
+        left, right = rotate(left), rotate(right)
         second = _contract(_pair_products(left, 1), shares * _pair_products(right, 2), precision)
         return [first, second]
 

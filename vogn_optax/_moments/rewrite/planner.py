@@ -6,6 +6,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
+from vogn_optax._distributions.basis import Basis
 from vogn_optax._moments.examples import Examples
 from vogn_optax._moments.rewrite import entrywise, loops
 from vogn_optax._moments.rewrite.chunks import reduce_in_chunks
@@ -20,12 +21,18 @@ from vogn_optax._util.trees import widen
 RULES = (outer_rule, scatter_rule)
 
 
-def plan_moments(graph: Graph, count: int, target: Target) -> tuple[Graph, list[LeafPlan]]:
+def plan_moments(
+    graph: Graph, bases: list[Basis | None], target: Target
+) -> tuple[Graph, list[LeafPlan]]:
     """Replaces the graph's first `count` outputs by their first moments, then their second."""
+    count = len(bases)
     loops.hoist_accumulators(graph)
     gradients = graph.outputs[:count]
     planner = _Planner(Tails(graph, gradients), target)
-    reductions = [planner.reduce(gradient) for gradient in gradients]
+    reductions = [
+        planner.reduce_rotated(gradient, basis) if basis else planner.reduce(gradient)
+        for gradient, basis in zip(gradients, bases, strict=True)
+    ]
     planner.finish()
     outputs = [r.first for r in reductions] + [r.second for r in reductions]
     plans = [_summary(reduction.plans()) for reduction in reductions]
@@ -45,6 +52,18 @@ class _Planner:
         if value not in self._done:
             self._done[value] = self._choose(value)
         return self._done[value]
+
+    def reduce_rotated(self, value: Value, basis: Basis) -> Reduction:
+        if value.batched and (
+            found := outer_rule(value, [value], self._tails, self._target, basis)
+        ):
+            return found
+        rotated = emit("rotate", lambda x: basis.rotate(widen(x)), value)
+        if value.batched:
+            self._tails.adopt(rotated)
+        return self._combine(
+            value, lambda _, first, second: [basis.unrotate(first), second], [rotated]
+        )
 
     def finish(self) -> None:
         """Builds the chunk loops, now that it is known which values share one."""
