@@ -5,15 +5,16 @@ import jax
 
 
 class Mlp(nn.Module):
-    """Two hidden layers of 128."""
+    """Two hidden layers of 128, unless `widths` says otherwise."""
 
     classes: int
+    widths: tuple[int, ...] = (128, 128)
 
     @nn.compact
     def __call__(self, x: jax.Array, train: bool) -> jax.Array:
         x = x.reshape(len(x), -1)
-        for _ in range(2):
-            x = nn.relu(nn.Dense(128)(x))
+        for width in self.widths:
+            x = nn.relu(nn.Dense(width)(x))
         return nn.Dense(self.classes)(x)
 
 
@@ -33,9 +34,10 @@ class LeNet(nn.Module):
 
 
 class ResNet(nn.Module):
-    """ResNet-8 with BatchNorm: one block each of 16, 32 and 64 channels."""
+    """ResNet-8 with BatchNorm: three blocks, whose numbers of channels are `widths`."""
 
     classes: int
+    widths: tuple[int, int, int] = (16, 32, 64)
 
     @nn.compact
     def __call__(self, x: jax.Array, train: bool) -> jax.Array:
@@ -43,8 +45,8 @@ class ResNet(nn.Module):
             x = nn.Conv(width, (size, size), stride, use_bias=False)(x)
             return nn.BatchNorm(use_running_average=not train, momentum=0.9)(x)
 
-        x = nn.relu(layer(x, 16, 3, 1))
-        for width, stride in ((16, 1), (32, 2), (64, 2)):
+        x = nn.relu(layer(x, self.widths[0], 3, 1))
+        for width, stride in zip(self.widths, (1, 2, 2), strict=True):
             y = layer(nn.relu(layer(x, width, 3, stride)), width, 3, 1)
             x = nn.relu(y + (x if stride == 1 else layer(x, width, 1, stride)))
         return nn.Dense(self.classes)(x.mean((1, 2)))
