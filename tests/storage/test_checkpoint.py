@@ -13,7 +13,7 @@ from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 import vogn_optax as vo
 from tests.oracles import assert_close, assert_identical, normal
-from vogn_optax import _archive
+from vogn_optax._storage import archive as _archive
 
 STORED = Path(__file__).parents[1] / "data" / "format_1"
 PARAMS = {"layers": [{"w": jnp.arange(8.0)}], "half": jnp.ones(2, jnp.bfloat16)}

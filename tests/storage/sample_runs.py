@@ -1,0 +1,249 @@
+"""The small training runs whose states are kept in tests/data, and the ways of storing them.
+
+The stored samples were written from these definitions, so a run must never change. Each evaluates
+its gradients at the mean, which keeps the recorded numbers independent of the noise generator.
+"""
+
+import io
+import pickle
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import equinox as eqx
+import flax.linen as nn
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+from flax import nnx, serialization
+
+import vogn_optax as vo
+
+STORED_STEPS, FURTHER_STEPS = 5, 3
+KEY = jax.random.key(0)
+
+
+def wave(phase, *shape):
+    return jnp.asarray(np.sin(phase + 1.7 * np.arange(np.prod(shape))).reshape(shape), jnp.float32)
+
+
+def batch(step):
+    return wave(step, 6, 2) ** 3 + wave(2 * step, 6, 1), wave(step + 0.5, 6, 2)
+
+
+def squared_error(outputs, targets):
+    return jnp.mean(jnp.sum((outputs - targets) ** 2, -1)) / 2
+
+
+class Run(NamedTuple):
+    """A fresh state, its step, and how to read (opt_state, params, variables) from a state."""
+
+    fresh: Any
+    step: Callable
+    parts: Callable
+    # Gives a state the prior that the run trains under, or with `None` only room for one.
+    set_prior: Callable = lambda state, prior: state
+
+    def train(self, state, first, count):
+        for step in range(first, first + count):
+            state = self.step(state, batch(step))
+        return state
+
+    def start(self):
+        params = self.parts(self.fresh)[1]
+        mean = jax.tree.map(lambda x: 0.3 - x / 2, params)
+        stddev = jax.tree.map(lambda x: 0.2 + x**2, params)
+        return self.set_prior(self.fresh, vo.Gaussian(mean, stddev))
+
+    def numbers(self, state):
+        """Everything that a user reads from a state, as one vector."""
+        return np.asarray(_numbers(*self.parts(state)))
+
+
+@jax.jit
+def _numbers(opt_state, params, variables):
+    found = [*vo.posterior(opt_state, params), *vo.prior(opt_state, params), variables]
+    return jnp.concatenate([x.ravel() for x in jax.tree.leaves(found)])
+
+
+class Attention(NamedTuple):
+    """One of its fields is named like that of NNX's wrapper."""
+
+    query: Any
+    value: Any
+    key: Any
+
+
+class Layer(NamedTuple):
+    """Its fields are not in alphabetical order, so reading them by position would swap them."""
+
+    weight: Any
+    gate: Any
+
+
+class Box(NamedTuple):
+    value: Any
+
+
+def _plain_run(tx, params, forward):
+    step = vo.make_train_step(
+        lambda p, example: squared_error(forward(p, example[0]), example[1]), tx, num_samples=0
+    )
+    return Run(
+        (params, tx.init(params)),
+        lambda state, batch: tuple(step(KEY, *state, batch)[:2]),
+        lambda state: (state[1], state[0], None),
+    )
+
+
+def _layers_run(tx):
+    params = {"body": {"w": wave(1, 2, 3), "b": wave(2, 3)}, "head": [wave(3, 3, 2), wave(4, 2)]}
+
+    def forward(p, x):
+        return jnp.tanh(x @ p["body"]["w"] + p["body"]["b"]) @ p["head"][0] + p["head"][1]
+
+    return _plain_run(tx, params, forward)
+
+
+def partition():
+    optimizers = {
+        "body": vo.vogn(0.01, 50, curvature_rate=0.1),
+        "head": vo.vogn(0.02, 50, curvature_rate=0.2, prior_precision=3),
+        "bias": optax.adam(0.05),
+    }
+    return _layers_run(optax.partition(optimizers, {"body": "body", "head": ["head", "bias"]}))
+
+
+def injected():
+    return _layers_run(
+        optax.inject_hyperparams(vo.vogn)(
+            optax.linear_schedule(0.02, 0.005, 10),
+            50,
+            momentum=optax.linear_schedule(0.5, 0.9, 10),
+            curvature_rate=0.1,
+        )
+    )
+
+
+def fields_named_value():
+    params = {"mix": Attention(wave(1, 2, 2), wave(2, 2, 2), wave(3, 2, 2)), "out": Box(wave(4, 2))}
+
+    def forward(p, x):
+        query, value, key = p["mix"]
+        return jnp.tanh(x @ query) * (x @ key) + x @ value + p["out"].value
+
+    return _plain_run(vo.vogn(0.01, 50, curvature_rate=0.1), params, forward)
+
+
+def prior():
+    params = Layer(wave(1, 2, 2), wave(2, 2, 2))
+
+    def forward(p, x):
+        return (x @ p.weight) * jnp.tanh(x @ p.gate)
+
+    run = _plain_run(vo.vogn(0.01, 50, curvature_rate=0.1, tempering=0.5), params, forward)
+    return run._replace(
+        set_prior=lambda state, prior: (state[0], vo.with_prior(state[1], prior, data_size=30))
+    )
+
+
+def linen_batch_norm():
+    model = nn.Sequential(
+        [nn.Dense(3, use_bias=False), nn.BatchNorm(False, momentum=0.8), jnp.tanh, nn.Dense(2)]
+    )
+    shapes = jax.eval_shape(model.init, KEY, batch(0)[0])
+    variables = jax.tree.map(lambda x: 1 + wave(x.size, *x.shape) / 2, shapes)
+    tx = vo.vogn(
+        optax.cosine_decay_schedule(0.01, 20),
+        50,
+        curvature_rate=0.1,
+        deterministic=vo.linen.batch_norm_mask(variables),
+    )
+    step = vo.linen.make_train_step(lambda f, b: squared_error(f(b[0]), b[1]), num_samples=0)
+    fresh = vo.linen.TrainState.create(
+        apply_fn=model.apply, params=variables.pop("params"), variables=variables, tx=tx
+    )
+    return Run(
+        fresh.replace(step=jnp.int32(0)),
+        lambda state, batch: step(KEY, state, batch)[0],
+        lambda state: (state.opt_state, state.params, state.variables),
+    )
+
+
+def nnx_batch_norm():
+    rngs = nnx.Rngs(0)
+    model = nnx.Sequential(
+        nnx.Linear(2, 2, use_bias=False, kernel_init=lambda _, s, dtype: wave(1, *s), rngs=rngs),
+        nnx.BatchNorm(2, momentum=0.8, rngs=rngs),
+        jnp.tanh,
+        nnx.Linear(2, 2, kernel_init=lambda _, s, dtype: wave(2, *s), rngs=rngs),
+    )
+    tx = vo.vogn(0.01, 50, curvature_rate=0.1, deterministic=vo.nnx.batch_norm_mask(model))
+    optimizer = nnx.Optimizer(model, tx, wrt=nnx.Param)
+    fresh = nnx.state((model, optimizer))
+    train = vo.nnx.make_train_step(lambda f, b: squared_error(f(b[0]), b[1]), num_samples=0)
+
+    def objects(state):
+        copy = nnx.clone((model, optimizer))
+        nnx.update(copy, state)
+        return copy
+
+    def step(state, batch):
+        pair = objects(state)
+        train(KEY, *pair, batch)
+        return nnx.state(pair)
+
+    def parts(state):
+        model, optimizer = objects(state)
+        return optimizer.opt_state, nnx.state(model, nnx.Param), nnx.state(model, nnx.BatchStat)
+
+    return Run(fresh, step, parts)
+
+
+RUNS = {
+    run.__name__: run
+    for run in (linen_batch_norm, nnx_batch_norm, prior, partition, injected, fields_named_value)
+}
+
+
+def _pure(state):
+    """Flax's and Python's serializers are given an NNX state as plain dicts."""
+    return nnx.to_pure_dict(state) if isinstance(state, nnx.State) else state
+
+
+def _impure(found, template):
+    if not isinstance(template, nnx.State):
+        return found
+    state = jax.tree.map(lambda x: x, template)
+    nnx.replace_by_pure_dict(state, found)
+    return state
+
+
+def to_files(state):
+    """The state as three other libraries store it, by the files' suffixes."""
+    leaves = io.BytesIO()
+    eqx.tree_serialise_leaves(leaves, state)
+    plain = jax.device_get(_pure(state))
+    if isinstance(plain, vo.linen.TrainState):
+        fields = {name: getattr(plain, name) for name in ("step", "params", "opt_state")}
+        pickled = fields | {"variables": plain.variables}
+    else:
+        pickled = plain
+    return {
+        "msgpack": serialization.to_bytes(plain),
+        "eqx": leaves.getvalue(),
+        "pickle": pickle.dumps(pickled),
+    }
+
+
+def from_file(path, run):
+    """The state in a file from `to_files`."""
+    if path.suffix == ".eqx":
+        # Equinox reads by position, so its template needs room for the prior.
+        return eqx.tree_deserialise_leaves(path, run.set_prior(run.fresh, None))
+    if path.suffix == ".msgpack":
+        return _impure(serialization.from_bytes(_pure(run.fresh), path.read_bytes()), run.fresh)
+    found = pickle.loads(path.read_bytes())
+    if isinstance(run.fresh, vo.linen.TrainState):
+        return run.fresh.replace(**found)
+    return _impure(found, run.fresh)
