@@ -6,8 +6,9 @@ import typing as _typing
 from vogn_optax import metrics
 from vogn_optax._distributions.diagonal import Gaussian
 from vogn_optax._distributions.operations import elbo, kl_divergence, sample
-from vogn_optax._inference.continual import merge, next_prior, with_prior
+from vogn_optax._inference.continual import next_prior, with_prior
 from vogn_optax._inference.diagnostics import diagnostics
+from vogn_optax._inference.merging import merge
 from vogn_optax._inference.posterior import posterior, prior
 from vogn_optax._inference.predict import predict
 from vogn_optax._moments.api import Moments, grad_moments, per_example_grads

@@ -25,7 +25,7 @@ from etils import epath
 
 from vogn_optax._distributions.diagonal import Gaussian
 from vogn_optax._distributions.protocol import gaussian_leaves
-from vogn_optax._optimizer.record import VognState
+from vogn_optax._optimizer.tree import prior_templates
 from vogn_optax._storage.archive import Archive, write
 from vogn_optax._util.checks import check_count
 from vogn_optax._util.trees import Tree, align_shapes, unflatten_like
@@ -92,7 +92,7 @@ def restore(
     if not found:
         return 0, template
     archive = _open_checkpoint(found[max(found)], settings)
-    with_priors = jax.tree.map(_with_room_for_prior, template, is_leaf=_is_state)
+    _, with_priors = prior_templates(template)
     return max(found), archive.read(template if archive.mismatch(with_priors) else with_priors)
 
 
@@ -156,13 +156,3 @@ def _open_checkpoint(folder: epath.Path, settings: Mapping[str, Any] | None) -> 
                 f"{wanted.get(name)!r}. Use the same settings, or another folder."
             )
     return archive
-
-
-def _is_state(node: Any) -> bool:
-    return isinstance(node, VognState)
-
-
-def _with_room_for_prior(node: Any) -> Any:
-    if not _is_state(node):
-        return node
-    return node._replace(task_mean=node.curvature, task_precision=node.curvature)

@@ -8,7 +8,6 @@ import vogn_optax as vo
 from tests.storage.sample_runs import FURTHER_STEPS, RUNS, STORED_STEPS, from_file
 
 KNOWN_FAULTS = {
-    "prior": "a prior that Flax restores as dicts is read by position",
     "fields_named_value": "format 1 dropped the name from the stored path",
 }
 

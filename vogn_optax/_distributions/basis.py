@@ -61,6 +61,14 @@ class Rotation(NamedTuple):
         """Qᵀ."""
         return Rotation(self.vectors, self.coupling.mT)
 
+    def resized(self, rank: int) -> "Rotation":
+        """The first `rank` reflections, filled up with ones that do nothing."""
+        missing = (0, max(rank - self.rank, 0))
+        return Rotation(
+            jnp.pad(self.vectors[:, :, :rank], ((0, 0), (0, 0), missing)),
+            jnp.pad(self.coupling[:, :rank, :rank], ((0, 0), missing, missing)),
+        )
+
     def times(self, x: jax.Array) -> jax.Array:
         """Q x, for x shaped (stack, length, any)."""
         return x - matmul(self.vectors, matmul(self.coupling, matmul(self.vectors.mT, x)))

@@ -6,14 +6,10 @@ import jax
 import jax.numpy as jnp
 import optax
 
-from vogn_optax._optimizer.record import (
-    LeafState,
-    VognState,
-    find_states,
-    leaf_states,
-    match_leaves,
-    unwrap,
-)
+from vogn_optax._optimizer.arguments import at_step
+from vogn_optax._optimizer.state import read
+from vogn_optax._optimizer.tree import find_states, match_leaves
+from vogn_optax._optimizer.views import LeafState
 from vogn_optax._util.checks import check_number
 from vogn_optax._util.trees import Path, Tree, by_path, wide_dtype
 
@@ -42,7 +38,8 @@ def diagnostics(
     | `skipped_steps` | steps skipped for a non-finite ĝ or ĥ; of several VOGN states, the most |
 
     The four shares sum to 1. `step_size` covers every weight that VOGN trains. The other means
-    cover the weights that it samples, and are NaN if there are none.
+    cover the weights that it samples, and are NaN if there are none. For a correlated posterior
+    the means are over the coordinates of its basis.
 
     Args:
         opt_state: Any optax state with VOGN in it.
@@ -63,13 +60,14 @@ def diagnostics(
         0.75 0.025
     """
     match_leaves(opt_state, params)
-    states, means = find_states(opt_state), by_path(params)
+    states, means = [read(state) for state in find_states(opt_state)], by_path(params)
     fractions: dict[str, dict[Path, Fraction]] = {}
     for state in states:
-        rate = _current_rate(learning_rate, state)
-        guess = unwrap(state.guess) * unwrap(state.guess_weight)
-        for path, leaf in zip(by_path(state.curvature), leaf_states(state), strict=True):
-            for name, fraction in _leaf_fractions(leaf, means[path], guess, rate).items():
+        rate = at_step(learning_rate, state.steps)
+        if rate is not None:
+            check_number("learning_rate", rate)
+        for path, leaf in state.leaves.items():
+            for name, fraction in _leaf_fractions(leaf, means[path], rate).items():
                 fractions.setdefault(name, {})[path] = fraction
 
     report: dict[str, Any] = {}
@@ -78,37 +76,27 @@ def diagnostics(
             report[name] = {"/".join(path): _pool(name, [part]) for path, part in leaves.items()}
         else:
             report[name] = _pool(name, list(leaves.values()))
-    report["skipped_steps"] = jnp.max(jnp.stack([unwrap(state.skipped) for state in states]))
+    report["skipped_steps"] = jnp.max(jnp.stack([state.skipped for state in states]))
     return report
 
 
-def _current_rate(learning_rate: Any, state: VognState) -> Any:
-    if learning_rate is None:
-        return None
-    rate = learning_rate(unwrap(state.count)) if callable(learning_rate) else learning_rate
-    check_number("learning_rate", rate)
-    return rate
-
-
-def _leaf_fractions(
-    leaf: LeafState, mean: jax.Array, guess: jax.Array, rate: Any
-) -> dict[str, Fraction]:
+def _leaf_fractions(leaf: LeafState, mean: jax.Array, rate: Any) -> dict[str, Fraction]:
     dtype = leaf.curvature.dtype
-    scale = leaf.curvature + (leaf.decay + leaf.damping)
+    scale = leaf.damped_curvature
     size = jnp.asarray(float(scale.size), dtype)
     # Rounding can leave s a little below the decayed guess.
-    initial = jnp.minimum(guess.astype(dtype), leaf.curvature)
+    initial = jnp.minimum(leaf.guess.value * leaf.guess.share, leaf.curvature)
 
     def total(values: jax.Array) -> jax.Array:
         return jnp.where(leaf.sampled, jnp.sum(values), 0)
 
     count = total(size)
     fractions = {
-        "stddev_to_prior": (total(leaf.stddev * jnp.sqrt(leaf.prior_precision)), count),
-        "noise_to_signal": (total(leaf.stddev**2), total(jnp.asarray(mean, dtype) ** 2)),
+        "stddev_to_prior": (total(leaf.scale * jnp.sqrt(leaf.prior.along_basis)), count),
+        "noise_to_signal": (total(leaf.scale**2), total(jnp.asarray(mean, dtype) ** 2)),
         "data_share": (total((leaf.curvature - initial) / scale), count),
         "prior_share": (total(leaf.decay / scale), count),
-        "damping_share": (total(leaf.damping / scale), count),
+        "damping_share": (total(leaf.settings.damping / scale), count),
         "initial_share": (total(initial / scale), count),
     }
     if rate is not None:

@@ -3,12 +3,13 @@
 import jax
 import jax.numpy as jnp
 
-from vogn_optax._distributions.diagonal import Gaussian
-from vogn_optax._optimizer.record import match_leaves
-from vogn_optax._util.trees import Tree, unflatten_like, wide_zeros
+from vogn_optax._distributions.correlated import from_leaves
+from vogn_optax._distributions.protocol import Distribution, LeafGaussian
+from vogn_optax._optimizer.tree import match_leaves, warn_of_freeze
+from vogn_optax._util.trees import Tree, wide_zeros
 
 
-def posterior(opt_state: Tree, params: Tree) -> Gaussian:
+def posterior(opt_state: Tree, params: Tree) -> Distribution:
     """The current posterior: mean `params`, variance 1 / (N (s + δ̃ + γ)).
 
     Args:
@@ -17,8 +18,9 @@ def posterior(opt_state: Tree, params: Tree) -> Gaussian:
         params: The parameters that belong to this state.
 
     Returns:
-        Two trees like `params`. The stddev is in float32 or wider, and is 0 for leaves that are
-        deterministic or that another optimizer trains.
+        A `Gaussian`, or with a `rank` a correlated one that serves wherever a `Gaussian` does. Its
+        `mean` and `stddev` are trees like `params`. The stddev is each weight's marginal σ, in
+        float32 or wider, and is 0 for leaves that are deterministic or another optimizer's.
 
     Examples:
         >>> params = {"w": jnp.ones(2)}
@@ -26,17 +28,20 @@ def posterior(opt_state: Tree, params: Tree) -> Gaussian:
         >>> print(vo.posterior(tx.init(params), params).stddev["w"].round(3))
         [0.5 0.5]
     """
-    stddevs = [
-        wide_zeros(param) if leaf is None else leaf.stddev
+    leaves = [
+        LeafGaussian(param, wide_zeros(param))
+        if leaf is None
+        else LeafGaussian(param, leaf.scale, leaf.basis)
         for leaf, param in zip(
             match_leaves(opt_state, params), jax.tree.leaves(params), strict=True
         )
     ]
-    return Gaussian(params, unflatten_like(params, stddevs))
+    warn_of_freeze(opt_state)
+    return from_leaves(params, leaves)
 
 
-def prior(opt_state: Tree, params: Tree) -> Gaussian:
-    """The prior in force: N(0, 1/δ), or the one that `with_prior` set.
+def prior(opt_state: Tree, params: Tree) -> Distribution:
+    """The prior in force: the optimizer's own, or the one that `with_prior` set.
 
     Args:
         opt_state: Any optax state with VOGN in it.
@@ -51,12 +56,13 @@ def prior(opt_state: Tree, params: Tree) -> Gaussian:
         >>> print(vo.prior(opt_state, params).stddev.round(3))
         [0.5 0.5]
     """
-    means, stddevs = [], []
+    leaves = []
     for leaf, param in zip(match_leaves(opt_state, params), jax.tree.leaves(params), strict=True):
-        mean, stddev = wide_zeros(param), wide_zeros(param)
-        if leaf is not None:
-            mean += leaf.prior_mean
-            stddev += jnp.where(leaf.sampled, leaf.prior_precision**-0.5, 0)
-        means.append(mean)
-        stddevs.append(stddev)
-    return Gaussian(unflatten_like(params, means), unflatten_like(params, stddevs))
+        zeros = wide_zeros(param)
+        if leaf is None:
+            leaves.append(LeafGaussian(zeros, zeros))
+        else:
+            precision, basis = leaf.prior.precision
+            scale = jnp.where(leaf.sampled, precision**-0.5, 0)
+            leaves.append(LeafGaussian(zeros + leaf.prior.mean, zeros + scale, basis))
+    return from_leaves(params, leaves)

@@ -1,26 +1,35 @@
-"""VOGN's optimizer state, and how to find it inside any optax state."""
+"""The stored record of the diagonal optimizer. No other module knows its fields.
+
+Users store it by field name and by leaf order, in places where no migration can run, so it keeps
+its fields, their order and their shapes for good.
+"""
 
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
+import chex
 import jax
 import jax.numpy as jnp
 import optax
 
+from vogn_optax._distributions.precision import Precision
+from vogn_optax._optimizer.views import Guess, LeafState, Prior, Settings, StateView
+from vogn_optax._util.devices import placed_like
 from vogn_optax._util.fusion import prevent_fusion
 from vogn_optax._util.trees import (
     Path,
     Tree,
     align_shapes,
     by_path,
-    describe,
-    is_below,
-    masked_paths,
+    unboxed,
+    unflatten_like,
+    wide_dtype,
+    wide_zeros,
 )
 
 
 class VognState(NamedTuple):
-    """The state of `scale_by_vogn`. Checkpoints store these fields by name."""
+    """The state of `scale_by_vogn`."""
 
     count: jax.Array  # type: ignore[assignment]
     skipped: jax.Array
@@ -44,128 +53,142 @@ class VognState(NamedTuple):
     guess_weight: jax.Array
 
 
-class LeafState(NamedTuple):
-    """What a `VognState` holds for one leaf, all in the dtype of its curvature."""
+class Arguments(NamedTuple):
+    """The optimizer's arguments that the record keeps, at one step."""
 
-    momentum: jax.Array
-    curvature: jax.Array
-    sampled: jax.Array
-    effective_size: jax.Array
-    tempering: jax.Array
-    damping: jax.Array
-    prior_mean: jax.Array
-    prior_precision: jax.Array
-
-    @property
-    def decay(self) -> jax.Array:
-        """δ̃ = τδ/(ρN), or 0 for a deterministic leaf."""
-        scale = jnp.where(self.sampled, self.tempering / self.effective_size, 0)
-        return scale * self.prior_precision
-
-    @property
-    def stddev(self) -> jax.Array:
-        """σ, or 0 for a deterministic leaf."""
-        precision = self.effective_size * (self.curvature + (self.decay + self.damping))
-        return jnp.where(self.sampled, jax.lax.rsqrt(precision), 0)
+    data_size: chex.Numeric
+    augmentation_factor: chex.Numeric
+    tempering: chex.Numeric
+    damping: chex.Numeric
+    prior_precision: chex.Numeric
 
 
-def unwrap(field: Any) -> jax.Array:
-    """The array in a field of the state, which `nnx.Optimizer` wraps in a variable."""
-    (array,) = jax.tree.leaves(field)
-    return array
+# The mean and the precision that a leaf's prior has where no task has set one.
+FirstPrior = Callable[[Path, jax.Array], tuple[jax.Array | None, jax.Array]]
 
 
-def leaf_states(state: VognState) -> list[LeafState]:
-    """The state split by leaf, in the order of the parameters' leaves."""
-    curvatures = jax.tree.leaves(state.curvature)
-
-    def per_leaf(field: Tree) -> list[jax.Array]:
-        leaves = jax.tree.leaves(field)
-        return leaves * len(curvatures) if len(leaves) == 1 else leaves
-
-    momenta = jax.tree.leaves(state.momentum)
-    means, precisions = per_leaf(state.task_mean), per_leaf(state.task_precision)
-    size = unwrap(state.data_size) * unwrap(state.augmentation_factor)
-    flags = unwrap(state.sampled)
-    sampled = per_leaf(
-        prevent_fusion(list(jnp.unstack(flags)), unwrap(state.count)) if flags.ndim else flags
+def create(
+    curvature: Tree, sampled: jax.Array, guess: chex.Numeric | None, arguments: Arguments
+) -> VognState:
+    """The record before any step. `guess` is the initial curvature, if that is one number."""
+    dtype = wide_dtype(*jax.tree.leaves(curvature))
+    return VognState(
+        count=jnp.zeros((), jnp.int32),
+        skipped=jnp.zeros((), jnp.int32),
+        momentum=jax.tree.map(wide_zeros, curvature),
+        curvature=curvature,
+        sampled=sampled,
+        task_size=jnp.zeros((), dtype),
+        task_mean=jnp.zeros((), dtype),
+        task_precision=jnp.zeros((), dtype),
+        guess=jnp.array(0 if guess is None else guess, dtype),
+        guess_weight=jnp.array(guess is not None, dtype),
+        **{name: jnp.array(value, dtype) for name, value in arguments._asdict().items()},
     )
-    result = []
-    for index, curvature in enumerate(curvatures):
-        dtype = curvature.dtype
-        precision = precisions[index].astype(dtype)
-        first_precision = unwrap(state.prior_precision).astype(dtype)
-        result.append(
-            LeafState(
-                momentum=momenta[index],
-                curvature=curvature,
-                sampled=sampled[index],
-                effective_size=size.astype(dtype),
-                tempering=unwrap(state.tempering).astype(dtype),
-                damping=unwrap(state.damping).astype(dtype),
-                prior_mean=means[index].astype(dtype),
-                prior_precision=jnp.where(precision > 0, precision, first_precision),
-            )
+
+
+def parameter_tree(record: VognState) -> Tree:
+    """A tree shaped and sharded like the parameters that the record is for."""
+    return record.curvature
+
+
+def step_count(record: VognState) -> jax.Array:
+    """How many steps have been taken."""
+    return unboxed(record.count)
+
+
+def read(record: VognState, first_prior: FirstPrior) -> StateView:
+    """The record split by leaf. `first_prior` is given each leaf's path and the optimizer's δ."""
+    record = unboxed(record)
+    curvatures = by_path(record.curvature)
+
+    def per_leaf(field: str) -> list[Any]:
+        # Matched by path, since a restored field may have other containers, and so another order.
+        remedy = "Restore the state into one made for the same parameters."
+        return align_shapes(
+            getattr(record, field), record.curvature, f"The state's {field}", remedy, prefix=True
         )
-    return result
 
-
-def find_states(opt_state: Tree) -> list[VognState]:
-    """Every `VognState` in a chain, partition or wrapper; raises if there is none."""
-    states = _search(opt_state)
-    if not states:
-        raise ValueError(
-            "opt_state holds no VOGN state. Pass the state from vogn(...).init(params) first and "
-            "params second. If it came from a checkpoint, restore it with a target such as "
-            "tx.init(params): without one, Orbax returns plain dicts."
-        )
-    return states
-
-
-def map_states(fn: Callable[[VognState], VognState], opt_state: Tree) -> Tree:
-    """`opt_state` with `fn` applied to every `VognState` in it."""
-    find_states(opt_state)
-    return jax.tree.map(
-        lambda node: fn(node) if isinstance(node, VognState) else node,
-        opt_state,
-        is_leaf=lambda node: isinstance(node, VognState),
+    flags = (
+        prevent_fusion(list(jnp.unstack(record.sampled)), record.count)
+        if record.sampled.ndim
+        else [record.sampled] * len(curvatures)
     )
-
-
-def match_leaves(opt_state: Tree, params: Tree) -> list[LeafState | None]:
-    """For each leaf of `params` its state, or None where another optimizer has the leaf."""
-    remedy = (
-        "Pass the parameters that the optimizer was initialised with, whole. "
-        "VOGN cannot run inside optax.flatten."
+    size = record.data_size * record.augmentation_factor
+    shared = (
+        Guess(record.guess, record.guess_weight),
+        Settings(size, record.tempering, record.damping),
     )
-    found: dict[Path, LeafState] = {}
-    for state in find_states(opt_state):
-        align_shapes(params, state.curvature, "params", remedy)
-        for path, leaf in zip(by_path(state.curvature), leaf_states(state), strict=True):
-            if path in found:
-                raise ValueError(
-                    f"Two VOGN states hold the leaf {describe(path)}. "
-                    "Use optax.partition to give each leaf to one of them."
-                )
-            found[path] = leaf
-    masked = [path for state in find_states(opt_state) for path in masked_paths(state.curvature)]
-    for path in by_path(params):
-        if path not in found and not is_below(path, masked):
-            raise ValueError(f"The optimizer state lacks the leaf {describe(path)}. {remedy}")
-    return [found.get(path) for path in by_path(params)]
-
-
-def _search(tree: Tree) -> list[VognState]:
-    states = []
-    for node in jax.tree.leaves(
-        tree, is_leaf=lambda node: isinstance(node, VognState | optax.MultiStepsState)
+    fields = flags, *map(per_leaf, ("momentum", "task_mean", "task_precision"))
+    leaves = {}
+    for (path, curvature), sampled, momentum, mean, precision in zip(
+        curvatures.items(), *fields, strict=True
     ):
-        if isinstance(node, VognState):
-            states.append(node)
-        elif isinstance(node, optax.MultiStepsState) and _search(node.inner_opt_state):
-            raise ValueError(
-                "VOGN cannot run inside optax.MultiSteps, which averages the gradient but passes "
-                "on only the last curvature. Accumulate with "
-                "grad_moments(loss_fn, microbatch_size=...) instead."
-            )
-    return states
+        first_mean, first_precision = first_prior(path, record.prior_precision)
+        if first_mean is not None:
+            mean = jnp.where((precision > 0) | jnp.isnan(mean), mean, first_mean)
+        precision = jnp.where(precision > 0, precision, first_precision)
+        prior = Prior(mean, Precision(precision, None), precision)
+        prior, guess, settings = optax.tree.cast((prior, *shared), curvature.dtype)
+        leaves[path] = LeafState(momentum, curvature, None, sampled, prior, guess, settings)
+    return StateView(record.count, record.skipped, leaves)
+
+
+def with_arguments(record: VognState, arguments: Arguments) -> VognState:
+    """The record with these settings for its coming step. A task's own size stays in force."""
+    dtype = record.task_size.dtype
+    fields = {name: jnp.array(value, dtype) for name, value in arguments._asdict().items()}
+    fields["data_size"] = jnp.where(record.task_size > 0, record.task_size, fields["data_size"])
+    return record._replace(**fields)
+
+
+def after_step(
+    record: VognState,
+    momenta: list[jax.Array],
+    curvatures: list[jax.Array],
+    curvature_rate: chex.Numeric,
+    was_taken: jax.Array,
+) -> VognState:
+    """The record one step later."""
+    kept = 1 - record.tempering * jnp.asarray(curvature_rate, record.tempering.dtype)
+    return record._replace(
+        count=optax.safe_increment(record.count),
+        skipped=jnp.where(was_taken, record.skipped, optax.safe_increment(record.skipped)),
+        momentum=unflatten_like(record.curvature, momenta),
+        curvature=unflatten_like(record.curvature, curvatures),
+        guess_weight=record.guess_weight * jnp.where(was_taken, kept, 1),
+    )
+
+
+def with_task_prior(record: VognState, means: list[Any], precisions: list[Any]) -> VognState:
+    """The record with a prior for each weight. A precision of 0 selects the first prior."""
+    return record._replace(
+        task_mean=unflatten_like(record.curvature, means),
+        task_precision=unflatten_like(record.curvature, precisions),
+    )
+
+
+def with_task_precisions(record: VognState, precisions: dict[Path, jax.Array]) -> VognState:
+    """The record with the task's precision replaced at these leaves."""
+    leaves = by_path(record.task_precision) | precisions
+    return record._replace(task_precision=unflatten_like(record.task_precision, leaves.values()))
+
+
+def task_precisions(record: VognState) -> dict[Path, jax.Array]:
+    """The task's precision at each leaf, as `with_task_prior` was given it."""
+    return by_path(record.task_precision)
+
+
+def with_task_size(record: VognState, data_size: chex.Numeric) -> VognState:
+    """The record for a task of `data_size` examples. A traced size that is invalid gives NaN."""
+
+    def stored(field: Any) -> Any:
+        size = placed_like(data_size, unboxed(field))
+        return unflatten_like(field, [jnp.where(size > 0, size, jnp.nan)])
+
+    return record._replace(task_size=stored(record.task_size), data_size=stored(record.data_size))
+
+
+def boxed_like_record(record: VognState, tree: Tree) -> Tree:
+    """`tree` with each array boxed as the record's own are, which `nnx.Optimizer` requires."""
+    return jax.tree.map(lambda array: unflatten_like(record.count, [array]), tree)

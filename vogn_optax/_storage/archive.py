@@ -15,7 +15,14 @@ import orbax.checkpoint as ocp
 from etils import epath
 from jax import lax
 
-from vogn_optax._util.trees import Tree, by_path, describe, plain_path, unflatten_like
+from vogn_optax._util.trees import (
+    Tree,
+    by_path,
+    describe,
+    leaves_with_keys,
+    plain_path,
+    unflatten_like,
+)
 
 VERSION = 1
 
@@ -25,7 +32,7 @@ def write(folder: epath.Path, kind: str, tree: Tree, settings: Any = None) -> No
     if folder.exists():
         raise FileExistsError(f"{folder} exists and is never overwritten. Choose another path.")
     arrays = [_storable(path, leaf) for path, leaf in by_path(tree).items()]
-    routes = [_route(path) for path, _ in jax.tree.leaves_with_path(tree)]
+    routes = [_route(path) for path, _ in leaves_with_keys(tree)]
     manifest = {
         "format": kind,
         "version": VERSION,

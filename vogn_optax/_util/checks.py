@@ -37,6 +37,11 @@ def check_count(name: str, value: Any, minimum: int) -> None:
         raise ValueError(f"{name} must be {minimum} or more, got {value}.")
 
 
+def is_known_false(condition: jax.Array) -> bool:
+    """Whether a check has failed. One on traced values cannot be read, and so has not."""
+    return not is_traced(condition) and not condition
+
+
 def typed_key(key: Any) -> jax.Array:
     """One typed random key, from a typed or a legacy one."""
     dtype = getattr(key, "dtype", None)

@@ -10,7 +10,7 @@ import numpy as np
 from jax import lax
 from jax.sharding import AbstractMesh, Mesh, NamedSharding, PartitionSpec
 
-from vogn_optax._util.trees import Tree, unflatten_like
+from vogn_optax._util.trees import Tree, is_traced, unflatten_like, wide_dtype
 
 AxisName = Hashable | tuple[Hashable, ...]
 
@@ -107,6 +107,16 @@ def unchecked(fn: Callable[..., Tree], *operands: Tree) -> Tree:
             check_vma=False,
         )(*arrays)
     return cast_to_varying(result, varying_axes(operands))
+
+
+def placed_like(value: Any, target: Any) -> jax.Array:
+    """`value` with the shape and devices of `target`, in float32 or wider."""
+    value = jnp.broadcast_to(jnp.asarray(value, wide_dtype(target)), jnp.shape(target))
+    if is_traced(value) or is_traced(target):
+        sharding = jax.typeof(target).sharding
+        return jax.reshard(value, sharding) if sharding.mesh.explicit_axes else value
+    # Committing an array that was free to move would make the step compile again.
+    return jax.device_put(value, target.sharding) if getattr(target, "committed", False) else value
 
 
 def compiler_sharded(fn: Callable[..., Tree], result_like: Tree) -> Callable[..., Tree]:

@@ -1,5 +1,7 @@
 """Matching one tree to another leaf by leaf, with errors that name the leaf."""
 
+import sys
+from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -37,16 +39,40 @@ def describe(path: Path) -> str:
     return repr("/".join(path)) if path else "at the root"
 
 
+def leaves_with_keys(
+    tree: Tree, is_leaf: Callable[[Any], bool] = lambda _: False
+) -> list[tuple[jax.tree_util.KeyPath, Any]]:
+    """The leaves of `tree` with their key paths, in which Flax's boxes take no level."""
+    boxes, found = _box_types(), []
+    for keys, node in jax.tree.leaves_with_path(tree, lambda x: is_leaf(x) or isinstance(x, boxes)):
+        if isinstance(node, boxes):
+            inside = leaves_with_keys(_content(node), is_leaf)
+            found += [((*keys, *inner), leaf) for inner, leaf in inside]
+        else:
+            found.append((keys, node))
+    return found
+
+
+def unboxed(tree: Tree) -> Tree:
+    """`tree` with each of Flax's boxes replaced by what it holds."""
+    boxes = _box_types()
+    return jax.tree.map(
+        lambda node: unboxed(_content(node)) if isinstance(node, boxes) else node,
+        tree,
+        is_leaf=lambda node: isinstance(node, boxes),
+    )
+
+
 def by_path(tree: Tree, *, keep_none: bool = False) -> dict[Path, Any]:
     """The leaves of `tree` in order, keyed so that containers' types do not matter."""
-    leaves = jax.tree.leaves_with_path(tree, is_leaf=(lambda x: x is None) if keep_none else None)
-    return {plain_path(path): leaf for path, leaf in leaves}
+    leaves = leaves_with_keys(tree, lambda node: keep_none and node is None)
+    return {plain_path(keys): leaf for keys, leaf in leaves}
 
 
 def masked_paths(tree: Tree) -> list[Path]:
     """Where `optax.masked` or `optax.partition` has cut subtrees out of `tree`."""
-    leaves = jax.tree.leaves_with_path(tree, is_leaf=lambda x: isinstance(x, optax.MaskedNode))
-    return [plain_path(path) for path, leaf in leaves if isinstance(leaf, optax.MaskedNode)]
+    leaves = leaves_with_keys(tree, lambda node: isinstance(node, optax.MaskedNode))
+    return [plain_path(keys) for keys, leaf in leaves if isinstance(leaf, optax.MaskedNode)]
 
 
 def is_below(path: Path, prefixes: list[Path]) -> bool:
@@ -108,9 +134,20 @@ def check_real(params: Tree) -> None:
             )
 
 
-def plain_path(path: jax.tree_util.KeyPath) -> Path:
-    """A key path as strings."""
-    # An NNX variable keeps its array under `.value`; `nnx.as_pure` removes that level.
-    if path and path[-1] == jax.tree_util.GetAttrKey("value"):
-        path = path[:-1]
-    return tuple(jax.tree_util.keystr((key,), simple=True) for key in path)
+def plain_path(keys: jax.tree_util.KeyPath) -> Path:
+    """A key path from `leaves_with_keys` as strings."""
+    return tuple(jax.tree_util.keystr((key,), simple=True) for key in keys)
+
+
+def _box_types() -> tuple[type, ...]:
+    """NNX's variables and linen's partitioning boxes, which Flax adds and removes freely."""
+    # Flax takes seconds to import, and no tree can hold its types before it has been imported.
+    homes = {"flax.nnx": "Variable", "flax.core.meta": "Partitioned"}
+    return tuple(
+        getattr(sys.modules[home], name) for home, name in homes.items() if home in sys.modules
+    )
+
+
+def _content(box: Any) -> Tree:
+    (content,) = jax.tree.leaves(box, is_leaf=lambda node: node is not box)
+    return content
