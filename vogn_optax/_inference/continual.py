@@ -6,15 +6,17 @@ import chex
 import jax
 import jax.numpy as jnp
 
-from vogn_optax._distributions.basis import leaf_name
+from vogn_optax._distributions.basis import Basis, leaf_name
 from vogn_optax._distributions.correlated import from_leaves
 from vogn_optax._distributions.diagonal import Gaussian
+from vogn_optax._distributions.precision import Precision, approximate_sum
 from vogn_optax._distributions.protocol import Distribution, LeafGaussian, is_distribution
 from vogn_optax._optimizer.priors import with_task_prior
 from vogn_optax._optimizer.state import State, parameter_tree
 from vogn_optax._optimizer.tree import find_states, map_states, match_leaves
 from vogn_optax._optimizer.views import LeafState
 from vogn_optax._util.checks import check_number
+from vogn_optax._util.devices import compiler_sharded
 from vogn_optax._util.trees import Tree, align_shapes, by_path, describe, wide_zeros
 
 
@@ -93,7 +95,7 @@ def next_prior(
     leaves = [
         LeafGaussian(param, wide_zeros(param))
         if leaf is None
-        else LeafGaussian(param, _learnt_scale(leaf, evidence_weight), leaf.basis)
+        else LeafGaussian(param, *_learnt(leaf, evidence_weight))
         for leaf, param in zip(
             match_leaves(opt_state, params), jax.tree.leaves(params), strict=True
         )
@@ -139,7 +141,13 @@ def _prior_values(tree: Tree, params: Tree, name: str) -> list[Any]:
 
 
 @jax.jit
-def _learnt_scale(leaf: LeafState, evidence_weight: chex.Numeric) -> jax.Array:
+def _learnt(leaf: LeafState, evidence_weight: chex.Numeric) -> tuple[jax.Array, Basis | None]:
+    """The scale and the basis of the prior times the task's evidence."""
     weight = jnp.asarray(evidence_weight, leaf.curvature.dtype)
-    precision = leaf.prior.along_basis + weight * leaf.settings.data_size * leaf.evidence
-    return jnp.where(leaf.sampled, jax.lax.rsqrt(precision), 0)
+    evidence = Precision(weight * leaf.settings.data_size * leaf.evidence, leaf.basis)
+    if leaf.prior.precision.basis is None:
+        total = Precision(leaf.prior.along_basis + evidence.diagonal, leaf.basis)
+    else:
+        # The posterior's basis follows this task alone, and would blur the earlier ones.
+        total = compiler_sharded(approximate_sum, evidence)([leaf.prior.precision, evidence])
+    return jnp.where(leaf.sampled, jax.lax.rsqrt(total.diagonal), 0), total.basis
