@@ -34,6 +34,7 @@ class Additions(NamedTuple):
         searches: The search for each of them.
         centres: The means of the first prior.
         precisions: The first prior's precision, one number for each leaf.
+        anchors: Where each precision that is being learnt started.
         task_priors: The precision that `with_prior` gave a rotated leaf, in the prior's own basis.
             The record holds its diagonal in the posterior's.
     """
@@ -42,6 +43,7 @@ class Additions(NamedTuple):
     searches: dict[str, Search]
     centres: dict[str, jax.Array]
     precisions: dict[str, jax.Array]
+    anchors: dict[str, jax.Array]
     task_priors: dict[str, Precision]
 
 
@@ -57,7 +59,7 @@ def split(state: State) -> tuple[VognState, Additions]:
     """The record, and the additions as plain arrays. Those may be empty."""
     if isinstance(state, ExtendedState):
         return state.diagonal, unboxed(state.additions)
-    return state, Additions({}, {}, {}, {}, {})
+    return state, Additions({}, {}, {}, {}, {}, {})
 
 
 def join(diagonal: VognState, additions: Additions) -> State:

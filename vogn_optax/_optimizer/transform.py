@@ -3,18 +3,15 @@
 from typing import Any
 
 import chex
-import jax
-import jax.numpy as jnp
 import optax
 
-from vogn_optax._distributions.basis import Bases, leaf_name
-from vogn_optax._distributions.layout import identity_basis
-from vogn_optax._optimizer import arguments, defaults, directions, record
+from vogn_optax._optimizer import arguments, defaults
+from vogn_optax._optimizer.algorithm import Algorithm
 from vogn_optax._optimizer.arguments import Mask
-from vogn_optax._optimizer.state import Additions, ExtendedState, State, join, parameter_tree, split
-from vogn_optax._optimizer.update import Rates, take_step
+from vogn_optax._optimizer.state import State
+from vogn_optax._optimizer.update import Rates
 from vogn_optax._util.checks import check_number
-from vogn_optax._util.trees import Tree, by_path, check_real, is_traced, unflatten_like, wide_dtype
+from vogn_optax._util.trees import Tree
 
 
 # A new argument's default must not be a number: `inject_hyperparams` would add it to its state,
@@ -124,76 +121,25 @@ def scale_by_vogn(
         >>> print(updates)
         [-0.5 -0.5]
     """
-    check_number("data_size", data_size, positive=True)
-    check_number("momentum", momentum, below=1)
-    check_number("curvature_rate", curvature_rate)
-    check_number("damping", damping)
-    check_number("augmentation_factor", augmentation_factor, positive=True)
-    arguments.check_prior_precision(prior_precision)
-    arguments.check_tempering(tempering, curvature_rate)
-    arguments.check_initial_curvature(initial_curvature)
-    if not is_traced(rank):
-        arguments.static_rank(rank)
-    has_one_precision = arguments.is_one_number(prior_precision)
-
-    def arguments_at(count: Any) -> record.Arguments:
-        # Read anew at each step, because `inject_hyperparams` may change them.
-        tau = arguments.at_step(tempering, count)
-        delta = prior_precision if has_one_precision else defaults.PRIOR_PRECISION
-        return record.Arguments(data_size, augmentation_factor, tau, damping, delta)
-
-    def with_arguments(state: State) -> State:
-        diagonal, additions = split(state)
-        return join(
-            record.with_arguments(diagonal, arguments_at(record.step_count(diagonal))), additions
-        )
-
-    def init(params: Tree) -> State:
-        check_real(params)
-        flags = arguments.deterministic_flags(deterministic, params)
-        diagonal = record.create(
-            arguments.first_curvature(initial_curvature, params),
-            jnp.ones((), bool) if flags is None else ~jnp.array(flags, bool),
-            initial_curvature if arguments.is_one_number(initial_curvature) else None,
-            arguments_at(jnp.zeros((), jnp.int32)),
-        )
-        size = arguments.static_rank(rank)
-        if not size and has_one_precision and prior_mean is None:
-            return diagonal
-        if not jax.tree.leaves(params):
-            # `optax.tree_map_params` passes no leaves, and needs one where the additions stand.
-            return ExtendedState(diagonal, jnp.zeros(()))
-        bases = _first_bases(params, flags, size)
-        additions = Additions(
-            bases=bases,
-            searches={name: directions.start(basis) for name, basis in bases.items()},
-            centres=arguments.leaf_centres(prior_mean, params),
-            precisions={}
-            if has_one_precision
-            else arguments.leaf_precisions(prior_precision, params),
-            task_priors={},
-        )
-        return ExtendedState(diagonal, additions)
+    algorithm = Algorithm(
+        data_size=data_size,
+        momentum=momentum,
+        curvature_rate=curvature_rate,
+        prior_precision=prior_precision,
+        damping=damping,
+        tempering=tempering,
+        augmentation_factor=augmentation_factor,
+        initial_curvature=initial_curvature,
+        deterministic=deterministic,
+        rank=rank,
+        prior_mean=prior_mean,
+    )
 
     def update(
         updates: Tree, state: Any, params: Tree = None, *, curvature: Tree = None, **unused: Any
     ) -> tuple[Tree, State]:
-        seen = arguments.observations(updates, state, params, curvature)
-        steps, state = take_step(with_arguments(state), seen, Rates(momentum, curvature_rate))
-        found = dict(zip(by_path(parameter_tree(state)), steps, strict=True))
-        return unflatten_like(updates, [found[path] for path in by_path(updates)]), with_arguments(
-            state
-        )
+        rates = Rates(momentum, curvature_rate)
+        direction, _, state = algorithm.step(updates, state, params, curvature, rates)
+        return direction, state
 
-    return optax.GradientTransformationExtraArgs(init, update)
-
-
-def _first_bases(params: Tree, deterministic: list[Any] | None, rank: int) -> Bases:
-    """Identities for the leaves that are worth rotating: those with several sampled weights."""
-    leaves = by_path(params)
-    flags = deterministic or [False] * len(leaves)
-    return {
-        leaf_name(path): identity_basis(jnp.shape(leaf), rank, wide_dtype(leaf))
-        for (path, leaf), flag in zip(leaves.items(), flags, strict=True)
-        if rank and jnp.size(leaf) > 1 and (is_traced(flag) or not flag)
-    }
+    return optax.GradientTransformationExtraArgs(algorithm.init, update)

@@ -27,24 +27,26 @@ class Observation(NamedTuple):
 
 
 class Rates(NamedTuple):
-    """β₁ and β₂."""
+    """β₁ and β₂; and a damping of the step alone, as a multiple of each leaf's mean s, if any."""
 
     momentum: chex.Numeric
     curvature: chex.Numeric
+    relative_damping: chex.Numeric | None = None
 
 
 class LeafStep(NamedTuple):
-    """One leaf's direction m / (s + δ̃ + γ), and its new m and s."""
+    """One leaf's direction m / (s + δ̃ + γ), its new m and s, and the sum of m · direction."""
 
     direction: jax.Array
     momentum: jax.Array
     curvature: jax.Array
+    squared_length: jax.Array
 
 
 def take_step(
     state: State, observations: list[Observation], rates: Rates
-) -> tuple[list[jax.Array], State]:
-    """Each leaf's direction, and the new state. A step with unusable moments moves nothing."""
+) -> tuple[list[LeafStep], State]:
+    """Each leaf's step, and the new state. A step with unusable moments moves nothing."""
     view = read(state)
     is_usable = prevent_fusion(_are_usable(observations), view.steps)
     steps = [
@@ -57,14 +59,14 @@ def take_step(
     if additions.searches:
         grads = {path: seen.grad for path, seen in zip(view.leaves, observations, strict=True)}
         diagonal, additions = _follow_directions(diagonal, additions, grads, is_usable)
-    return [step.direction for step in steps], join(diagonal, additions)
+    return steps, join(diagonal, additions)
 
 
 @jax.jit
 def _step_leaf(leaf: LeafState, seen: Observation, rates: Rates, is_usable: jax.Array) -> LeafStep:
     if leaf.basis is None:
         return _step_along_basis(leaf, seen, rates, is_usable)
-    result_like = LeafStep(leaf.momentum, leaf.momentum, leaf.curvature)
+    result_like = LeafStep(leaf.momentum, leaf.momentum, leaf.curvature, leaf.guess.share)
     return compiler_sharded(_step_along_basis, result_like)(leaf, seen, rates, is_usable)
 
 
@@ -72,7 +74,7 @@ def _step_along_basis(
     leaf: LeafState, seen: Observation, rates: Rates, is_usable: jax.Array
 ) -> LeafStep:
     dtype = leaf.curvature.dtype
-    beta1, beta2, mu, g, h = (jnp.asarray(value, dtype) for value in (*rates, *seen))
+    beta1, beta2, mu, g, h = (jnp.asarray(value, dtype) for value in (*rates[:2], *seen))
     precision = leaf.prior.precision
     weighted = precision._replace(diagonal=leaf.prior_weight * precision.diagonal)
     m = beta1 * leaf.momentum + g + weighted.times(mu - leaf.prior.mean)
@@ -80,12 +82,14 @@ def _step_along_basis(
     m = jnp.where(is_usable, m, leaf.momentum)
     s = jnp.where(is_usable, s, leaf.curvature)
     divisor = leaf._replace(curvature=s).damped_curvature
+    if rates.relative_damping is not None:
+        divisor += jnp.asarray(rates.relative_damping, dtype) * leaf.curvature.mean()
+    along_basis = leaf.basis.rotate(m) if leaf.basis else m
     # The divisor is 0 only for an undamped deterministic weight that has had no gradient.
-    direction = jnp.where(
-        is_usable & (divisor != 0), (leaf.basis.rotate(m) if leaf.basis else m) / divisor, 0
-    )
+    direction = jnp.where(is_usable & (divisor != 0), along_basis / divisor, 0)
+    squared_length = jnp.sum(direction**2 * divisor)
     direction = leaf.basis.unrotate(direction) if leaf.basis else direction
-    return LeafStep(direction.astype(jnp.result_type(seen.grad)), m, s)
+    return LeafStep(direction.astype(jnp.result_type(seen.grad)), m, s, squared_length)
 
 
 def _follow_directions(
