@@ -46,12 +46,13 @@ __all__ = [
 
 if _typing.TYPE_CHECKING:
     from vogn_optax import checkpoint as checkpoint
+    from vogn_optax import equinox as equinox
     from vogn_optax import linen as linen
     from vogn_optax import nnx as nnx
 else:
 
     def __getattr__(name: str) -> object:
-        # These import Flax or Orbax, which take seconds, so they load on first use.
-        if name in ("checkpoint", "linen", "nnx"):
+        # These import Flax, Equinox or Orbax, which take seconds, so they load on first use.
+        if name in ("checkpoint", "equinox", "linen", "nnx"):
             return _importlib.import_module(f"{__name__}.{name}")
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

@@ -16,30 +16,37 @@ Examples:
     1
 """
 
-import contextlib
-import itertools
 from collections.abc import Callable, Mapping
 from typing import Any, Self
 
-import flax.linen as nn
 import jax
+import jax.numpy as jnp
 import optax
 from flax import struct
+from flax.linen.fp8_ops import OVERWRITE_WITH_GRADIENT
 from flax.training import train_state
 from jax.sharding import AbstractMesh, Mesh
 
+from vogn_optax._distributions.operations import sample
 from vogn_optax._inference.posterior import posterior
+from vogn_optax._moments.api import Moments
 from vogn_optax._moments.examples import BATCH_AXIS
-from vogn_optax._training.model_state import (
-    MASKED_BATCH_NORM,
-    Run,
+from vogn_optax._training.adapter import (
+    Axes,
+    Parts,
     as_batch,
-    batch_norm_axes,
-    check_run,
-    stateful_estimator,
+    check_model,
+    each_example,
+    loss_and_aux,
+    model_estimator,
 )
+from vogn_optax._training.compiled import CompiledStep
+from vogn_optax._training.flax_batch_norm import batch_norm_over, beside_statistics
+from vogn_optax._training.linen_model import LinenModel
+from vogn_optax._training.model_state import in_dtypes_of
+from vogn_optax._training.step import take_step
 from vogn_optax._util.devices import AxisName, axis_tuple
-from vogn_optax._util.trees import Tree, by_path, unflatten_like
+from vogn_optax._util.trees import Tree, by_path
 
 __all__ = ["TrainState", "batch_norm_mask", "check_loss", "make_train_step", "per_example"]
 
@@ -61,11 +68,20 @@ class TrainState(train_state.TrainState):
 
     variables: Any = struct.field(default_factory=dict)
 
-    def apply_gradients(self, *, grads: Tree, curvature: Tree = None, **kwargs: Any) -> Self:
-        """The state after one update. `kwargs` replace other fields, as in Flax."""
+    def apply_gradients(
+        self, *, grads: Tree, curvature: Tree = None, value: Any = None, **kwargs: Any
+    ) -> Self:
+        """The state after one update.
+
+        `value` is the loss, for transformations that read it. `kwargs` replace other fields, as in
+        Flax. New `variables` take the dtypes of the old ones, so an averaged counter stays whole.
+        """
+        extra_args = {"curvature": curvature} | ({} if value is None else {"value": value})
         updates, opt_state = optax.with_extra_args_support(self.tx).update(
-            grads, self.opt_state, self.params, curvature=curvature
+            grads, self.opt_state, self.params, **extra_args
         )
+        if "variables" in kwargs:
+            kwargs["variables"] = in_dtypes_of(self.variables, kwargs["variables"])
         params = optax.apply_updates(self.params, updates)
         return self.replace(step=self.step + 1, params=params, opt_state=opt_state, **kwargs)
 
@@ -75,44 +91,61 @@ def make_train_step(
     *,
     num_samples: int = 1,
     has_aux: bool = False,
+    batched_aux: bool = False,
     microbatch_size: int | None = None,
     mesh: Mesh | AbstractMesh | None = None,
     sample_axis: AxisName = None,
     sync_batch_norm: bool = False,
+    donate: bool = False,
 ) -> Callable[..., tuple[TrainState, Any]]:
     """One jitted step for a `TrainState`. Running statistics move once, whatever `num_samples` is.
 
     Args:
-        loss_fn: `loss_fn(model, batch)`, the ordinary mean loss of a batch. `model(...)` calls
-            `apply_fn` with sampled weights, the state's variables and fresh random streams.
+        loss_fn: `loss_fn(model, batch, *args)`, the mean over a batch of each example's negative
+            log-likelihood. For sequences that is `(token_losses * mask).sum(-1).mean()`.
+            `model(...)` calls `apply_fn` with sampled weights, the state's variables and fresh
+            random streams. It takes `rngs=` and `mutable=` as `apply` does.
         num_samples: As for `vogn_optax.make_train_step`.
         has_aux: Whether `loss_fn` returns `(loss, aux)`. `aux` is averaged like the loss.
+        batched_aux: Whether `aux` keeps a row for each example, as logits for a metric must. It
+            then comes from one more forward pass, at the posterior's mean.
         microbatch_size: As for `vogn_optax.make_train_step`.
         mesh: As for `vogn_optax.make_train_step`.
         sample_axis: As for `vogn_optax.make_train_step`.
         sync_batch_norm: Whether BatchNorm averages over all devices' examples, or each device's.
+        donate: Whether the new state is written over the old one, which is then unusable.
 
     Returns:
-        `step(key, state, batch, *, weights=None)`, which gives `(state, loss)`, or
+        `step(key, state, batch, *args, weights=None)`, which gives `(state, loss)`, or
         `(state, (loss, aux))` with `has_aux`. The module's example shows it in use.
     """
-    estimate = stateful_estimator(
+    estimate = model_estimator(
         num_samples=num_samples,
         has_aux=has_aux,
+        batched_aux=batched_aux,
         microbatch_size=microbatch_size,
         mesh=mesh,
         sample_axis=sample_axis,
         sync_batch_norm=sync_batch_norm,
     )
 
-    @jax.jit
-    def step(key: Any, state: TrainState, batch: Tree, *, weights: Any = None) -> Any:
-        run, q = _runner(loss_fn, state), posterior(state.opt_state, state.params)
-        m, result, variables = estimate(run, key, q, batch, state.variables, None, weights)
-        state = state.apply_gradients(grads=m.grad, curvature=m.curvature, variables=variables)
-        return state, result
+    def step(key: Any, state: TrainState, batch: Tree, *args: Any, weights: Any = None) -> Any:
+        parts = _split(loss_fn, state, args)
 
-    return step
+        def update(m: Moments, **extra_args: Any) -> TrainState:
+            variables = m.aux.state
+            if OVERWRITE_WITH_GRADIENT in variables:
+                drawn = parts._replace(params=sample(key, posterior(state.opt_state, state.params)))
+                scales = _fp8_scales(drawn, batch, key, weights, has_aux, m.loss)
+                variables = type(variables)({**variables, OVERWRITE_WITH_GRADIENT: scales})
+            return state.apply_gradients(grads=m.grad, variables=variables, **extra_args)
+
+        new_state, m = take_step(
+            estimate, update, key, state.params, state.opt_state, batch, parts, weights=weights
+        )
+        return new_state, m.aux.result
+
+    return CompiledStep(jax.jit(step, donate_argnums=1 if donate else ()), batch_position=2)
 
 
 def per_example(
@@ -120,7 +153,7 @@ def per_example(
 ) -> Callable[..., Any]:
     """A batched loss as a one-example loss, for `grad_moments` in a loop of your own.
 
-    The example becomes a batch of one, and every `nn.BatchNorm` averages over `BATCH_AXIS`.
+    The example becomes a batch of one, and every Flax BatchNorm averages over `BATCH_AXIS`.
 
     Args:
         batched_loss_fn: `batched_loss_fn(params, batch, *args, **kwargs)`.
@@ -142,7 +175,7 @@ def per_example(
     """
 
     def loss_fn(params: Tree, example: Tree, *args: Any, **kwargs: Any) -> Any:
-        with _batch_norm_over((BATCH_AXIS, *axis_tuple(sync_axis))):
+        with batch_norm_over((BATCH_AXIS, *axis_tuple(sync_axis))):
             return batched_loss_fn(params, as_batch(example), *args, **kwargs)
 
     return loss_fn
@@ -165,75 +198,70 @@ def batch_norm_mask(variables: Mapping[str, Tree]) -> Tree:
     """
     if not isinstance(variables, Mapping) or "params" not in variables:
         raise ValueError('variables must be all that model.init returns, with its key "params".')
-    params, statistics = variables["params"], by_path(variables.get("batch_stats", {}))
-    flags = [
-        {(*path[:-1], "mean"), (*path[:-1], "var")} <= set(statistics) for path in by_path(params)
-    ]
-    return unflatten_like(params, flags)
+    return beside_statistics(variables["params"], by_path(variables.get("batch_stats", {})).keys())
 
 
 def check_loss(
-    loss_fn: Callable[..., Any], state: TrainState, batch: Tree, *, has_aux: bool = False
+    loss_fn: Callable[..., Any], state: TrainState, batch: Tree, *args: Any, has_aux: bool = False
 ) -> None:
     """Raises unless running the model one example at a time gives the batched loss and gradient.
 
-    It catches hand-written batch statistics, and a loss that is not a mean over examples.
+    It catches hand-written batch statistics, and a loss that is not a mean over examples. It
+    cannot tell a mean over an example's tokens from the sum that a likelihood needs.
 
     Args:
         loss_fn: As for `make_train_step`, with dropout turned off.
         state: The training state.
         batch: Two real examples or more.
+        *args: Further arguments of the loss.
         has_aux: As for `make_train_step`.
 
     Raises:
         ValueError: If they differ. The module's example shows a check that passes.
     """
-    check_run(_runner(loss_fn, state), state.params, batch, state.variables, None, has_aux)
+    check_model(_split(loss_fn, state, args), batch, has_aux)
 
 
-def _runner(loss_fn: Callable[..., Any], state: TrainState) -> Run:
+def _split(loss_fn: Callable[..., Any], state: TrainState, args: tuple[Any, ...]) -> Parts:
+    _check_state(state)
+    apply_fn = state.apply_fn
+
+    def run(parts: Parts, batch: Tree, key: jax.Array, axes: Axes) -> tuple[Any, Tree]:
+        model = LinenModel(apply_fn, {"params": parts.params}, parts.state, key)
+        with batch_norm_over(axes):
+            return loss_fn(model, batch, *parts.constants), model.variables
+
+    return Parts(run, state.params, state.variables, args)
+
+
+def _check_state(state: TrainState) -> None:
     if not isinstance(state, TrainState):
-        raise TypeError(f"state must be a vogn_optax.linen.TrainState, got {type(state).__name__}.")
+        raise TypeError(
+            f"state must be a vogn_optax.linen.TrainState, got {type(state).__module__}."
+            f"{type(state).__name__}. Create or subclass that one, which passes the curvature on."
+        )
     if "params" in state.variables or "params" in state.params:
         raise ValueError(
             'Create the state with params=variables["params"], and with variables= holding only '
             "the other collections."
         )
-    apply_fn = state.apply_fn
-
-    def run(params: Tree, batch: Tree, state: Tree, fixed: Tree, key: Any, axes: Any) -> Any:
-        variables, calls = dict(state), itertools.count()
-
-        def model(*args: Any, **kwargs: Any) -> Any:
-            # Flax falls back to the "params" stream for any that it is not given.
-            rngs = {"params": jax.random.fold_in(key, next(calls))}
-            output, changed = apply_fn(
-                {"params": params, **variables}, *args, rngs=rngs, mutable=list(state), **kwargs
-            )
-            variables.update(changed)
-            return output
-
-        with _batch_norm_over(axes) if axes else contextlib.nullcontext():
-            result = loss_fn(model, batch)
-        new = by_path(variables)
-        return result, unflatten_like(state, [new[path] for path in by_path(state)])
-
-    return run
 
 
-def _batch_norm_over(axes: tuple[Any, ...]) -> contextlib.AbstractContextManager[None]:
-    def intercept(call: Callable[..., Any], args: Any, kwargs: Any, context: Any) -> Any:
-        module = context.module
-        if not isinstance(module, nn.BatchNorm) or context.method_name != "__call__":
-            return call(*args, **kwargs)
-        if kwargs.get("mask") is not None:
-            raise ValueError(MASKED_BATCH_NORM)
-        # Modules are frozen, and a bound one cannot be cloned without losing its variables.
-        original = module.axis_name
-        object.__setattr__(module, "axis_name", batch_norm_axes(module, axes))
-        try:
-            return call(*args, **kwargs)
-        finally:
-            object.__setattr__(module, "axis_name", original)
+def _fp8_scales(
+    parts: Parts, batch: Tree, key: jax.Array, weights: Any, has_aux: bool, loss: jax.Array
+) -> Tree:
+    """The new scales of fp8 layers, which Flax returns in the place of their gradient.
 
-    return nn.intercept_methods(intercept)
+    They record a maximum over the examples, which the moments cannot give, so they take a pass of
+    their own.
+    """
+    old = parts.state[OVERWRITE_WITH_GRADIENT]
+
+    def loss_fn(scales: Tree, one: Tree, key: jax.Array) -> jax.Array:
+        scaled = parts._replace(state={**parts.state, OVERWRITE_WITH_GRADIENT: scales})
+        return loss_and_aux(parts.run(scaled, one, key, (BATCH_AXIS,))[0], has_aux)[0]
+
+    each = each_example(lambda one, key: jax.grad(loss_fn)(old, one, key), batch, key, weights)
+    new = jax.tree.map(lambda x: x.max(0), each)
+    is_usable = jnp.isfinite(loss + optax.tree.sum(new))
+    return optax.tree.where(is_usable, new, old)

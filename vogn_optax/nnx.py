@@ -14,7 +14,6 @@ Examples:
     1
 """
 
-import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -22,16 +21,13 @@ import jax
 from flax import nnx
 from jax.sharding import AbstractMesh, Mesh
 
-from vogn_optax._inference.posterior import posterior
-from vogn_optax._training.model_state import (
-    MASKED_BATCH_NORM,
-    Run,
-    batch_norm_axes,
-    check_run,
-    stateful_estimator,
-)
+from vogn_optax._moments.api import Moments
+from vogn_optax._training.adapter import Axes, Parts, check_model, model_estimator
+from vogn_optax._training.compiled import CompiledStep
+from vogn_optax._training.flax_batch_norm import batch_norm_over, beside_statistics
+from vogn_optax._training.step import take_step
 from vogn_optax._util.devices import AxisName
-from vogn_optax._util.trees import Tree, by_path, is_below, unflatten_like
+from vogn_optax._util.trees import Tree, by_path, unflatten_like
 
 __all__ = ["batch_norm_mask", "check_loss", "make_train_step"]
 
@@ -41,10 +37,12 @@ def make_train_step(
     *,
     num_samples: int = 1,
     has_aux: bool = False,
+    batched_aux: bool = False,
     microbatch_size: int | None = None,
     mesh: Mesh | AbstractMesh | None = None,
     sample_axis: AxisName = None,
     sync_batch_norm: bool = False,
+    donate: bool = False,
 ) -> Callable[..., Any]:
     """One jitted step that updates a model and its `nnx.Optimizer` in place.
 
@@ -52,39 +50,56 @@ def make_train_step(
     differently for each example, and the model's own random streams stay as they are.
 
     Args:
-        loss_fn: `loss_fn(model, batch)`, the ordinary mean loss of a batch.
+        loss_fn: `loss_fn(model, batch, *args)`, the mean over a batch of each example's negative
+            log-likelihood. For sequences that is `(token_losses * mask).sum(-1).mean()`.
+            `args` may hold NNX objects, such as `nnx.Rngs`, which are treated as the model is.
         num_samples: As for `vogn_optax.make_train_step`.
         has_aux: Whether `loss_fn` returns `(loss, aux)`. `aux` is averaged like the loss.
+        batched_aux: Whether `aux` keeps a row for each example, as logits for a metric must. It
+            then comes from one more forward pass, at the posterior's mean.
         microbatch_size: As for `vogn_optax.make_train_step`.
         mesh: As for `vogn_optax.make_train_step`.
         sample_axis: As for `vogn_optax.make_train_step`.
         sync_batch_norm: Whether BatchNorm averages over all devices' examples, or each device's.
+        donate: Whether the new arrays of the model and the optimizer are written over the old
+            ones. Any other reference to those, such as an earlier posterior, is then unusable.
 
     Returns:
-        `step(key, model, optimizer, batch, *, weights=None)`, which gives the loss, or
+        `step(key, model, optimizer, batch, *args, weights=None)`, which gives the loss, or
         `(loss, aux)` with `has_aux`. The module's example shows it in use.
     """
-    estimate = stateful_estimator(
+    estimate = model_estimator(
         num_samples=num_samples,
         has_aux=has_aux,
+        batched_aux=batched_aux,
         microbatch_size=microbatch_size,
         mesh=mesh,
         sample_axis=sample_axis,
         sync_batch_norm=sync_batch_norm,
     )
 
-    @nnx.jit
     def step(
-        key: Any, model: nnx.Module, optimizer: nnx.Optimizer, batch: Tree, *, weights: Any = None
+        key: Any,
+        model: nnx.Module,
+        optimizer: nnx.Optimizer,
+        batch: Tree,
+        *args: Any,
+        weights: Any = None,
     ) -> Any:
-        run, params, state, fixed = _runner(loss_fn, model, optimizer.wrt)
-        q = posterior(optimizer.opt_state, params)
-        m, result, state = estimate(run, key, q, batch, state, fixed, weights)
-        optimizer.update(model, m.grad, curvature=m.curvature)
-        nnx.update(model, state)
-        return result
+        _check_optimizer(optimizer)
+        parts = _split(loss_fn, model, optimizer.wrt, args)
 
-    return step
+        def update(m: Moments, **extra_args: Any) -> None:
+            nnx.update(model, m.aux.state["model"])
+            nnx.update(args, m.aux.state["args"])
+            optimizer.update(model, m.grad, **extra_args)
+
+        _, m = take_step(
+            estimate, update, key, parts.params, optimizer.opt_state, batch, parts, weights=weights
+        )
+        return m.aux.result
+
+    return CompiledStep(nnx.jit(step, donate_argnums=(1, 2) if donate else ()), batch_position=3)
 
 
 def batch_norm_mask(model: nnx.Module, *, wrt: nnx.filterlib.Filter = nnx.Param) -> Tree:
@@ -102,65 +117,72 @@ def batch_norm_mask(model: nnx.Module, *, wrt: nnx.filterlib.Filter = nnx.Param)
         >>> jax.tree.leaves(vo.nnx.batch_norm_mask(nnx.BatchNorm(3, rngs=nnx.Rngs(0))))
         [True, True]
     """
-    norms = [tuple(map(str, path)) for path, _ in _batch_norms(model)]
+    # Running statistics mark a BatchNorm, whether it is NNX's or linen's behind the bridge.
+    statistics = by_path(nnx.as_pure(nnx.state(model, nnx.BatchStat))).keys()
     params = nnx.as_pure(nnx.state(model, wrt))
-    return unflatten_like(params, [is_below(path, norms) for path in by_path(params)])
+    return beside_statistics(params, statistics)
 
 
 def check_loss(
-    loss_fn: Callable[..., Any], model: nnx.Module, batch: Tree, *, has_aux: bool = False
+    loss_fn: Callable[..., Any],
+    model: nnx.Module,
+    batch: Tree,
+    *args: Any,
+    has_aux: bool = False,
+    wrt: nnx.filterlib.Filter = nnx.Param,
 ) -> None:
     """Raises unless running the model one example at a time gives the batched loss and gradient.
 
-    It catches hand-written batch statistics, and a loss that is not a mean over examples.
+    It catches hand-written batch statistics, and a loss that is not a mean over examples. It
+    cannot tell a mean over an example's tokens from the sum that a likelihood needs.
 
     Args:
         loss_fn: As for `make_train_step`.
         model: The model, with dropout turned off. It is not changed.
         batch: Two real examples or more.
+        *args: Further arguments of the loss.
         has_aux: As for `make_train_step`.
+        wrt: The filter that `nnx.Optimizer` is given.
 
     Raises:
         ValueError: If they differ. The module's example shows a check that passes.
     """
-    run, params, state, fixed = _runner(loss_fn, model, nnx.Param)
-    check_run(run, params, batch, state, fixed, has_aux)
+    check_model(_split(loss_fn, model, wrt, args), batch, has_aux)
 
 
-def _runner(
-    loss_fn: Callable[..., Any], model: nnx.Module, wrt: nnx.filterlib.Filter
-) -> tuple[Run, Tree, Tree, Tree]:
-    """How to run the model; its trained weights, its changing state, and the rest."""
-    graph, *parts = nnx.split(model, wrt, nnx.RngKey, (nnx.Param, nnx.RngState), ...)
-    params, keys, frozen, state = parts
+def _split(
+    loss_fn: Callable[..., Any], model: nnx.Module, wrt: nnx.filterlib.Filter, args: tuple[Any, ...]
+) -> Parts:
+    fixed = (nnx.Param, nnx.RngState)
+    graph, params, keys, frozen, state = nnx.split(model, wrt, nnx.RngKey, fixed, ...)
+    args_graph, args_keys, args_fixed, args_state, args_arrays = nnx.split(
+        args, nnx.RngKey, fixed, nnx.Variable, ...
+    )
 
-    def run(params: Tree, batch: Tree, state: Tree, fixed: Tree, key: Any, axes: Any) -> Any:
-        keys, frozen = fixed
-        fresh = [
-            jax.random.split(jax.random.fold_in(key, index), old.shape)
-            for index, old in enumerate(jax.tree.leaves(keys))
-        ]
-        copy = nnx.merge(graph, params, unflatten_like(keys, fresh), frozen, state, copy=True)
-        for _, norm in _batch_norms(copy) if axes else ():
-            norm.axis_name = batch_norm_axes(norm, axes)
-            norm.__class__ = _refusing_masks(norm.__class__)
-        result = loss_fn(copy, batch)
-        new = by_path(nnx.state(copy))
-        return result, unflatten_like(state, [new[path] for path in by_path(state)])
+    def run(parts: Parts, batch: Tree, key: jax.Array, axes: Axes) -> tuple[Any, Tree]:
+        streams, frozen, args_constants = parts.constants
+        keys, args_keys = _fresh_keys(key, streams)
+        model = nnx.merge(graph, parts.params, keys, frozen, parts.state["model"], copy=True)
+        args = nnx.merge(args_graph, args_keys, *args_constants, parts.state["args"], copy=True)
+        with batch_norm_over(axes, model, args):
+            result = loss_fn(model, batch, *args)
+        return result, {"model": nnx.state(model), "args": nnx.state(args)}
 
-    return run, params, state, (keys, frozen)
+    constants = (keys, args_keys), frozen, (args_fixed, args_arrays)
+    return Parts(run, params, {"model": state, "args": args_state}, constants)
 
 
-def _batch_norms(model: nnx.Module) -> list[tuple[Any, Any]]:
-    return [pair for pair in nnx.iter_modules(model) if isinstance(pair[1], nnx.BatchNorm)]
+def _fresh_keys(key: jax.Array, streams: Tree) -> Tree:
+    fresh = [
+        jax.random.split(jax.random.fold_in(key, index), old.shape)
+        for index, old in enumerate(jax.tree.leaves(streams))
+    ]
+    return unflatten_like(streams, fresh)
 
 
-@functools.cache
-def _refusing_masks(base: Any) -> Any:
-    class Guarded(base):
-        def __call__(self, *args: Any, **kwargs: Any) -> Any:
-            if kwargs.get("mask") is not None:
-                raise ValueError(MASKED_BATCH_NORM)
-            return super().__call__(*args, **kwargs)
-
-    return Guarded
+def _check_optimizer(optimizer: nnx.Optimizer) -> None:
+    if not isinstance(optimizer, nnx.Optimizer):
+        raise TypeError(
+            f"optimizer must be an nnx.Optimizer, got {type(optimizer).__name__}. Create it with "
+            "nnx.Optimizer(model, tx, wrt=nnx.Param), and pass it right after the model."
+        )

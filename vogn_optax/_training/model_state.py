@@ -1,100 +1,91 @@
-"""What the linen and NNX adapters share: a batched, stateful model run one example at a time."""
+"""Moves a model's state by the mean of the changes that single examples make to it.
 
-from collections.abc import Callable
-from typing import Any, Protocol
+The change is averaged, and not the value, so that what stays the same stays exact.
+"""
+
+from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jax.sharding import AbstractMesh, Mesh
 
-from vogn_optax._distributions.protocol import Distribution
-from vogn_optax._moments.api import Moments, grad_moments
-from vogn_optax._moments.examples import BATCH_AXIS
-from vogn_optax._training.check_loss import check_loss
-from vogn_optax._training.monte_carlo import on_mesh
-from vogn_optax._util.devices import AxisName, axis_tuple, data_axes
-from vogn_optax._util.trees import Tree, widen
+from vogn_optax._util.trees import Tree, by_path, describe, unflatten_like, widen
 
-MASKED_BATCH_NORM = (
-    "BatchNorm with mask= cannot be run one example at a time: it would weight every example "
-    "alike. Mark padded examples with weights= instead."
-)
+Changes = list[jax.Array | None]
 
 
-class Run(Protocol):
-    """Runs the user's batched loss. It returns what that returns, and the model's new state."""
-
-    def __call__(
-        self, params: Tree, batch: Tree, state: Tree, fixed: Tree, key: jax.Array, axes: Any
-    ) -> tuple[Any, Tree]:
-        """`fixed` is state that never changes. BatchNorm averages over `axes`, if any."""
-
-
-def as_batch(example: Tree) -> Tree:
-    """A batch of one."""
-    return jax.tree.map(lambda x: x[None], example)
-
-
-def batch_norm_axes(module: Any, axes: tuple[Any, ...]) -> tuple[Any, ...]:
-    """`axes`, and those that the BatchNorm `module` already averages over."""
-    if module.axis_index_groups is not None:
-        raise ValueError(
-            "BatchNorm with axis_index_groups is not supported. Give the groups a mesh axis of "
-            "their own, and name it in axis_name."
-        )
-    return tuple(dict.fromkeys((*axes, *axis_tuple(module.axis_name))))
+def state_changes(old: Tree, new: Tree) -> Changes:
+    """Each leaf's change as real numbers, or None for a leaf that the model has not replaced."""
+    replaced = by_path(new)
+    changes: Changes = []
+    for path, before in by_path(old).items():
+        after = replaced.get(path, before)
+        if jnp.shape(after) != jnp.shape(before):
+            raise ValueError(
+                f"The model's state {describe(path)} changes its shape from {jnp.shape(before)} "
+                f"to {jnp.shape(after)} on one example. State is shared by all examples: pass "
+                "what belongs to each of them, such as a cache or a carry, in the batch."
+            )
+        changes.append(None if after is before else _change(_numbers(before), _numbers(after)))
+    return changes
 
 
-def stateful_estimator(
-    *,
-    num_samples: int,
-    has_aux: bool,
-    microbatch_size: int | None,
-    mesh: Mesh | AbstractMesh | None,
-    sample_axis: AxisName,
-    sync_batch_norm: bool,
-) -> Callable[..., tuple[Moments, Any, Tree]]:
-    """`fn(run, key, q, batch, state, fixed, weights)`: moments, loss or (loss, aux), new state."""
-    axes = (BATCH_AXIS, *(data_axes(mesh, sample_axis) if sync_batch_norm else ()))
-
-    def loss_fn(params: Tree, example: Tree, run: Run, state: Tree, fixed: Tree, key: Any) -> Any:
-        result, new_state = run(params, as_batch(example), state, fixed, key, axes)
-        loss, aux = result if has_aux else (result, None)
-        # The change is averaged, not the value, so that what stays the same stays exact.
-        return loss, (aux, jax.tree.map(lambda a, b: widen(a) - widen(b), new_state, state))
-
-    moments_fn = grad_moments(loss_fn, has_aux=True, has_rng=True, microbatch_size=microbatch_size)
-    estimator = on_mesh(moments_fn, num_samples, mesh, sample_axis)
-
-    def estimate(
-        run: Run, key: Any, q: Distribution, batch: Tree, state: Tree, fixed: Tree, weights: Any
-    ) -> tuple[Moments, Any, Tree]:
-        m = estimator(key, q, batch, run, state, fixed, weights=weights)
-        aux, change = m.aux
-        is_finite = jnp.isfinite(sum(map(jnp.sum, jax.tree.leaves(change)), start=m.loss))
-
-        def move(old: jax.Array, step: jax.Array) -> jax.Array:
-            step = jnp.where(is_finite, step, 0)
-            if jnp.issubdtype(old.dtype, jnp.integer):
-                return old + step.round().astype(old.dtype)
-            return (widen(old) + step).astype(old.dtype)
-
-        return m, (m.loss, aux) if has_aux else m.loss, jax.tree.map(move, state, change)
-
-    return estimate
+def moved_state(old: Tree, changes: Changes, is_usable: jax.Array) -> Tree:
+    """`old` after the mean `changes`, in its own dtypes. It stays as it is unless `is_usable`."""
+    leaves = [
+        leaf if change is None else _from_numbers(_moved(_numbers(leaf), change, is_usable), leaf)
+        for leaf, change in zip(jax.tree.leaves(old), changes, strict=True)
+    ]
+    return unflatten_like(old, leaves)
 
 
-def check_run(run: Run, params: Tree, batch: Tree, state: Tree, fixed: Tree, has_aux: bool) -> None:
-    """`check_loss` for a stateful model."""
+def in_dtypes_of(old: Tree, averaged: Tree) -> Tree:
+    """A state that averaging has turned to float32, with the dtypes that it had before."""
+    dtypes = {path: jnp.result_type(leaf) for path, leaf in by_path(old).items()}
 
-    def loss(params: Tree, batch: Tree, seed: Any = 0, axes: tuple[Any, ...] = ()) -> Any:
-        result, _ = run(params, batch, state, fixed, jax.random.key(seed), axes)
-        return result[0] if has_aux else result
+    def restore(leaf: Any, dtype: Any) -> Any:
+        if dtype is None or dtype == jnp.result_type(leaf):
+            return leaf
+        return jnp.asarray(leaf if jnp.issubdtype(dtype, jnp.inexact) else jnp.round(leaf), dtype)
 
-    seeded = jax.jit(loss)
-    if abs(seeded(params, batch, 0) - seeded(params, batch, 1)) > 0:
-        raise ValueError(
-            "The loss is random, so its two forms cannot be compared. Turn dropout off for this "
-            "check, and leave BatchNorm in training mode."
-        )
-    check_loss(lambda p, x: loss(p, as_batch(x), axes=(BATCH_AXIS,)), loss, params, batch)
+    leaves = [restore(leaf, dtypes.get(path)) for path, leaf in by_path(averaged).items()]
+    return unflatten_like(averaged, leaves)
+
+
+def _change(before: jax.Array, after: jax.Array) -> jax.Array:
+    if jnp.issubdtype(before.dtype, jnp.floating):
+        return widen(after) - _finite_part(before)
+    # Subtracting first keeps a large counter exact. The sign lets an unsigned one count down.
+    signed = _signed_dtype(before)
+    return widen(after.astype(signed) - before.astype(signed))
+
+
+def _moved(before: jax.Array, change: jax.Array, is_usable: jax.Array) -> jax.Array:
+    if jnp.issubdtype(before.dtype, jnp.floating):
+        after = _finite_part(before) + change
+    else:
+        signed = _signed_dtype(before)
+        after = before.astype(signed) + change.round().astype(signed)
+    return jnp.where(is_usable & jnp.isfinite(change), after.astype(before.dtype), before)
+
+
+def _finite_part(value: jax.Array) -> jax.Array:
+    return widen(jnp.where(jnp.isfinite(value), value, 0))
+
+
+def _signed_dtype(value: jax.Array) -> Any:
+    return jnp.int64 if value.dtype.itemsize == 8 else jnp.int32
+
+
+def _numbers(leaf: Any) -> jax.Array:
+    """A leaf as an array of real numbers or booleans."""
+    leaf = jnp.asarray(leaf)
+    if jnp.issubdtype(leaf.dtype, jax.dtypes.prng_key):
+        return jax.random.key_data(leaf)
+    return jnp.stack([leaf.real, leaf.imag]) if jnp.iscomplexobj(leaf) else leaf
+
+
+def _from_numbers(numbers: jax.Array, leaf: Any) -> jax.Array:
+    leaf = jnp.asarray(leaf)
+    if jnp.issubdtype(leaf.dtype, jax.dtypes.prng_key):
+        return jax.random.wrap_key_data(numbers, impl=jax.random.key_impl(leaf))
+    return jax.lax.complex(*numbers) if jnp.iscomplexobj(leaf) else numbers

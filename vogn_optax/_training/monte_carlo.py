@@ -7,21 +7,16 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 from jax import lax
-from jax.sharding import AbstractMesh, Mesh, PartitionSpec
 
 from vogn_optax._distributions.operations import sample
 from vogn_optax._distributions.protocol import Distribution, gaussian_leaves
 from vogn_optax._moments.api import Moments
-from vogn_optax._moments.inputs import batch_size
 from vogn_optax._util.checks import check_count, typed_key
 from vogn_optax._util.devices import (
     AxisName,
     accumulate,
     axis_tuple,
     cast_to_varying,
-    data_axes,
-    even_share,
-    shard_over,
     varying_axes,
 )
 from vogn_optax._util.trees import Tree
@@ -79,31 +74,6 @@ def monte_carlo(
         return _mean_over_devices(total, weight, count, axes, varying_axes(key))
 
     return estimate
-
-
-def on_mesh(
-    moments_fn: Callable[..., Moments],
-    num_samples: int,
-    mesh: Mesh | AbstractMesh | None,
-    sample_axis: AxisName,
-) -> Callable[..., Moments]:
-    """`monte_carlo` over a whole mesh. Every axis but `sample_axis` splits the batch."""
-    axes = data_axes(mesh, sample_axis)
-    if mesh is None:
-        return monte_carlo(moments_fn, num_samples)
-    estimate = monte_carlo(moments_fn, num_samples, axis_name=tuple(mesh.axis_names))
-
-    def sharded(key: Any, q: Distribution, batch: Tree, *args: Any, weights: Any = None) -> Moments:
-        even_share("The batch size", batch_size(batch), mesh, axes)
-
-        def local(whole: Tree, split: Tree) -> Moments:
-            key, q, args = whole
-            return estimate(key, q, split[0], *args, weights=split[1])
-
-        split = jax.tree.map(jnp.asarray, (batch, weights))
-        return shard_over(mesh, local, (typed_key(key), q, args), split, axes, PartitionSpec())
-
-    return sharded
 
 
 def _mean_over_devices(

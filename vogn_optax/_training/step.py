@@ -1,4 +1,4 @@
-"""A ready-made training step, built from the public pieces."""
+"""The one training step, and its ready-made form for a plain tree of parameters."""
 
 from collections.abc import Callable
 from typing import Any
@@ -8,10 +8,41 @@ import optax
 from jax.sharding import AbstractMesh, Mesh
 
 from vogn_optax._inference.posterior import posterior
-from vogn_optax._moments.api import grad_moments
-from vogn_optax._training.monte_carlo import on_mesh
+from vogn_optax._moments.api import Moments, grad_moments
+from vogn_optax._training.compiled import CompiledStep
+from vogn_optax._training.devices import on_mesh
 from vogn_optax._util.devices import AxisName
 from vogn_optax._util.trees import Tree
+
+# estimate(key, q, batch, *args, weights=None), as `monte_carlo` returns it.
+Estimator = Callable[..., Moments]
+# update(moments, **extra_args) hands `moments.grad` and `extra_args` to the optimizer.
+Update = Callable[..., Any]
+
+
+def take_step(
+    estimate: Estimator,
+    update: Update,
+    key: jax.Array,
+    params: Tree,
+    opt_state: Tree,
+    batch: Tree,
+    *args: Any,
+    weights: Any = None,
+) -> tuple[Any, Moments]:
+    """Estimates the moments under the posterior, and returns them after what `update` returns."""
+    m = estimate(key, posterior(opt_state, params), batch, *args, weights=weights)
+    return update(m, curvature=m.curvature, value=m.loss), m
+
+
+def optax_update(tx: optax.GradientTransformation, params: Tree, opt_state: Tree) -> Update:
+    """The update that returns the new parameters and the new state of `tx`."""
+
+    def update(m: Moments, **extra_args: Any) -> tuple[Tree, Tree]:
+        updates, new_state = tx.update(m.grad, opt_state, params, **extra_args)
+        return optax.apply_updates(params, updates), new_state
+
+    return update
 
 
 def make_train_step(
@@ -24,12 +55,16 @@ def make_train_step(
     microbatch_size: int | None = None,
     mesh: Mesh | AbstractMesh | None = None,
     sample_axis: AxisName = None,
+    donate: bool = False,
 ) -> Callable[..., tuple[Tree, Tree, Any]]:
     """One jitted step: sample weights, estimate the moments, and update.
 
     Args:
-        loss_fn: One example's loss, as for `grad_moments`.
-        tx: A transformation with `vogn` or `scale_by_vogn` in it.
+        loss_fn: `loss_fn(params, example, *args)`, one example's negative log-likelihood. Sum it
+            over the example's tokens, pixels or outputs, as in `(token_losses * mask).sum()`.
+            A mean over T tokens makes the curvature T² times too small.
+        tx: A transformation with `vogn` or `scale_by_vogn` in it. Its update is also given the
+            loss as `value=`, which `optax.contrib.reduce_on_plateau` reads.
         num_samples: The draws on each device, as for `monte_carlo`.
         has_aux: As for `grad_moments`.
         has_rng: As for `grad_moments`.
@@ -37,6 +72,8 @@ def make_train_step(
         mesh: Spreads the step over these devices, each of which draws its own weights.
         sample_axis: The axes of `mesh` along which devices see the same examples, and so only
             add samples. Its other axes split the batch.
+        donate: Whether the step writes its results over the parameters and the state that it is
+            given. That saves a copy of both, and leaves the old arrays unusable.
 
     Returns:
         `step(key, params, opt_state, batch, *args, weights=None)`, which gives
@@ -56,13 +93,13 @@ def make_train_step(
     )
     estimate = on_mesh(moments_fn, num_samples, mesh, sample_axis)
 
-    @jax.jit
     def step(
         key: jax.Array, params: Tree, opt_state: Tree, batch: Tree, *args: Any, weights: Any = None
     ) -> tuple[Tree, Tree, Any]:
-        m = estimate(key, posterior(opt_state, params), batch, *args, weights=weights)
-        updates, opt_state = tx.update(m.grad, opt_state, params, curvature=m.curvature)
-        params = optax.apply_updates(params, updates)
+        update = optax_update(tx, params, opt_state)
+        (params, opt_state), m = take_step(
+            estimate, update, key, params, opt_state, batch, *args, weights=weights
+        )
         return params, opt_state, (m.loss, m.aux) if has_aux else m.loss
 
-    return step
+    return CompiledStep(jax.jit(step, donate_argnums=(1, 2) if donate else ()), batch_position=3)

@@ -1,0 +1,222 @@
+"""What every framework's adapter shares: a batched, stateful model run one example at a time.
+
+An adapter takes its model apart into `Parts`, and says in `Parts.run` how to put it together. It
+hands `take_step` the estimator from `model_estimator`, and stores the state that comes back.
+"""
+
+import warnings
+from collections.abc import Callable
+from typing import Any, NamedTuple, Protocol
+
+import jax
+import jax.numpy as jnp
+from jax.sharding import AbstractMesh, Mesh
+
+from vogn_optax._distributions.protocol import Distribution
+from vogn_optax._moments.api import Moments, grad_moments
+from vogn_optax._moments.examples import BATCH_AXIS
+from vogn_optax._moments.inputs import batch_size, without_padding
+from vogn_optax._training.check_loss import check_loss
+from vogn_optax._training.compiled import check_numeric
+from vogn_optax._training.devices import on_mesh
+from vogn_optax._training.model_state import moved_state, state_changes
+from vogn_optax._training.step import Estimator
+from vogn_optax._util.checks import typed_key
+from vogn_optax._util.devices import AxisName, data_axes, over_arrays
+from vogn_optax._util.trees import Tree, by_path, describe
+
+Axes = tuple[Any, ...]
+
+
+class Run(Protocol):
+    """Puts the model together and calls the user's batched loss on it."""
+
+    def __call__(self, parts: "Parts", batch: Tree, key: jax.Array, axes: Axes) -> tuple[Any, Tree]:
+        """Returns what the loss returns, and the new state.
+
+        Every random stream must come from `key`, and BatchNorm must also average over `axes`.
+        """
+
+
+class Parts(NamedTuple):
+    """A model taken apart.
+
+    Attributes:
+        run: How to put it together again.
+        params: The weights that are trained.
+        state: What a forward pass may change, such as running statistics.
+        constants: Every other array that `run` needs, the loss's further arguments included.
+    """
+
+    run: Run
+    params: Tree
+    state: Tree
+    constants: Tree
+
+
+class Outcome(NamedTuple):
+    """The `aux` of a model's estimate.
+
+    Attributes:
+        result: What the step returns to the user: the loss, or `(loss, aux)`.
+        state: The model's state after the batch.
+    """
+
+    result: Any
+    state: Tree
+
+
+def model_estimator(
+    *,
+    num_samples: int,
+    has_aux: bool,
+    batched_aux: bool,
+    microbatch_size: int | None,
+    mesh: Mesh | AbstractMesh | None,
+    sample_axis: AxisName,
+    sync_batch_norm: bool,
+) -> Estimator:
+    """`estimate(key, q, batch, parts, weights=None)`, whose moments have an `Outcome` as `aux`."""
+    if batched_aux and not has_aux:
+        raise ValueError(
+            "batched_aux=True needs has_aux=True, and a loss that returns aux."
+        )
+    axes = (BATCH_AXIS, *(data_axes(mesh, sample_axis) if sync_batch_norm else ()))
+
+    def loss_fn(params: Tree, example: Tree, parts: Parts, key: jax.Array) -> Any:
+        result, state = parts.run(parts._replace(params=params), as_batch(example), key, axes)
+        loss, aux = loss_and_aux(result, has_aux)
+        return loss, (None if batched_aux else aux, state_changes(parts.state, state))
+
+    moments_fn = grad_moments(loss_fn, has_aux=True, has_rng=True, microbatch_size=microbatch_size)
+    average = on_mesh(moments_fn, num_samples, mesh, sample_axis)
+
+    def estimate(key: Any, q: Distribution, batch: Tree, parts: Parts, weights: Any) -> Moments:
+        m = average(key, q, batch, parts._replace(params=None), weights=weights)
+        aux, changes = m.aux
+        if batched_aux:
+            aux = _batched_aux(parts, batch, key, weights)
+        elif batch_size(batch) > 1:
+            _warn_of_averaged_outputs(aux)
+        is_usable = jnp.isfinite(m.loss)
+        if weights is not None:
+            is_usable &= jnp.any(jnp.asarray(weights) != 0)
+        state = moved_state(parts.state, changes, is_usable)
+        return m._replace(aux=Outcome((m.loss, aux) if has_aux else m.loss, state))
+
+    return estimate
+
+
+def check_model(parts: Parts, batch: Tree, has_aux: bool) -> None:
+    """`check_loss` for a model in parts. It also compares the state that the two forms leave."""
+
+    def run(parts: Parts, batch: Tree, key: jax.Array, axes: Axes) -> Any:
+        result, state = parts.run(parts, batch, key, axes)
+        return loss_and_aux(result, has_aux)[0], state_changes(parts.state, state)
+
+    def on_whole(parts: Parts, batch: Tree, key: jax.Array) -> Any:
+        # An axis of size one lets a statistic that names BATCH_AXIS run on the whole batch too.
+        mapped = jax.vmap(lambda: run(parts, batch, key, ()), axis_size=1, axis_name=BATCH_AXIS)
+        return jax.tree.map(lambda x: x[0], mapped())
+
+    def both(parts: Parts, batch: Tree, key: jax.Array) -> Any:
+        each = each_example(lambda one, key: run(parts, one, key, (BATCH_AXIS,)), batch, key, None)
+        return on_whole(parts, batch, key), jax.tree.map(lambda x: x.mean(0), each[1])
+
+    check_numeric(batch)
+    batch, key = jax.tree.map(jnp.asarray, batch), jax.random.key(0)
+    call, arrays = over_arrays(both, parts, batch, key)
+    compiled = jax.jit(call)
+    with jax.default_matmul_precision("highest"):
+        (loss, expected), changes = compiled(*arrays)
+        (other_loss, _), _ = compiled(*arrays[:-1], jax.random.key(1))
+    if abs(loss - other_loss) > 0:
+        raise ValueError(
+            "The loss is random, so its two forms cannot be compared. Turn dropout off for this "
+            "check, and leave BatchNorm in training mode."
+        )
+    check_loss(
+        lambda p, x, parts: run(parts._replace(params=p), as_batch(x), key, (BATCH_AXIS,))[0],
+        lambda p, x, parts: on_whole(parts._replace(params=p), x, key)[0],
+        parts.params,
+        batch,
+        parts._replace(params=None),
+    )
+    for path, change, wanted in zip(by_path(parts.state), changes, expected, strict=True):
+        if change is None or wanted is None:
+            continue
+        if jnp.linalg.norm(change - wanted) > 0.05 * jnp.linalg.norm(wanted) + 1e-5:
+            warnings.warn(
+                f"The model's state {describe(path)} moves differently one example at a time than "
+                "on the whole batch, because a step applies the mean of the examples' changes. "
+                "Compute a sum or a maximum with lax.psum or lax.pmax over vogn_optax.BATCH_AXIS.",
+                stacklevel=3,
+            )
+
+
+def each_example(
+    fn: Callable[[Tree, jax.Array], Tree], batch: Tree, key: jax.Array, weights: Any
+) -> Tree:
+    """`fn(batch_of_one, key)` for every example, stacked. Real examples stand in for padding."""
+    batch = jax.tree.map(jnp.asarray, batch)
+    if weights is not None:
+        batch = without_padding(batch, jnp.asarray(weights))
+    keys = jax.random.split(typed_key(key), batch_size(batch))
+
+    def mapped(batch: Tree, keys: jax.Array) -> Tree:
+        return jax.vmap(lambda x, key: fn(as_batch(x), key), axis_name=BATCH_AXIS)(batch, keys)
+
+    mesh = jax.typeof(jax.tree.leaves(batch)[0]).sharding.mesh
+    if not mesh.explicit_axes:
+        return mapped(batch, keys)
+    # Explicit sharding has no rules for collectives over a vmap axis, so XLA decides inside.
+    with jax.sharding.use_abstract_mesh(mesh):
+        return jax.sharding.auto_axes(mapped, out_sharding=jax.P())(batch, keys)
+
+
+def as_batch(example: Tree) -> Tree:
+    """A batch of one."""
+    return jax.tree.map(lambda x: x[None], example)
+
+
+def loss_and_aux(result: Any, has_aux: bool) -> tuple[Any, Tree]:
+    """What a batched loss has returned, checked. `aux` is None without `has_aux`."""
+    is_pair = isinstance(result, tuple | list) and len(result) == 2
+    if is_pair != has_aux:
+        raise TypeError(
+            "With has_aux=True, loss_fn must return a pair (loss, aux)."
+            if has_aux
+            else "loss_fn returned a pair. To return (loss, aux), pass has_aux=True."
+        )
+    loss, aux = result if has_aux else (result, None)
+    if getattr(loss, "shape", ()) != ():
+        raise TypeError(
+            f"loss_fn must return a scalar, got shape {loss.shape} for a batch of one. Sum over "
+            "each example's tokens or outputs, and then take the mean over the examples."
+        )
+    return loss, aux
+
+
+def _batched_aux(parts: Parts, batch: Tree, key: jax.Array, weights: Any) -> Tree:
+    """`aux` at the posterior's mean. A leaf with a batch axis is joined, and any other averaged."""
+
+    def aux(one: Tree, key: jax.Array) -> Tree:
+        return parts.run(parts, one, key, (BATCH_AXIS,))[0][1]
+
+    def join(leaf: jax.Array) -> jax.Array:
+        if leaf.shape[1:2] == (1,):
+            return leaf[:, 0]
+        return jnp.average(leaf, 0, None if weights is None else jnp.asarray(weights))
+
+    return jax.tree.map(join, each_example(aux, batch, key, weights))
+
+
+def _warn_of_averaged_outputs(aux: Tree) -> None:
+    for path, leaf in by_path(aux).items():
+        if leaf.ndim > 1 and len(leaf) == 1:
+            warnings.warn(
+                f"The aux leaf {describe(path)} seems to have a batch axis, but aux is averaged "
+                f"over the examples, to shape {leaf.shape}. Pass batched_aux=True to get a row "
+                "for each example, or take the mean inside the loss.",
+                stacklevel=2,
+            )

@@ -1,0 +1,96 @@
+"""Makes Flax's BatchNorm average over named axes, in linen, in NNX, and across their bridge."""
+
+import contextlib
+import functools
+from collections.abc import Callable, Iterator, Set
+from typing import Any
+
+import flax.linen as nn
+import jax
+from flax import nnx
+
+from vogn_optax._util.devices import axis_tuple
+from vogn_optax._util.trees import Path, Tree, by_path, unflatten_like
+
+# Part of the key of every cache of traces. Without it `nn.jit`, or `jax.jit` inside a loss, would
+# reuse a trace in which BatchNorm averaged over other axes or over none.
+_TRACED_AXES = jax.make_user_context(())
+
+
+@contextlib.contextmanager
+def batch_norm_over(axes: tuple[Any, ...], *nnx_copies: Any) -> Iterator[None]:
+    """Inside this context, BatchNorm also averages over `axes`.
+
+    That holds for every linen module, for the NNX modules that linen wraps, and for
+    `nnx_copies`, which are changed for good.
+    """
+    if not axes:
+        yield
+        return
+
+    def intercept(call: Callable[..., Any], args: Any, kwargs: Any, context: Any) -> Any:
+        module, changes = context.module, {}
+        if context.method_name == "__call__" and isinstance(module, nn.BatchNorm):
+            _refuse_mask(kwargs)
+            changes["axis_name"] = _joined_axes(module, axes)
+        elif context.method_name == "__call__" and isinstance(module, nnx.bridge.ToLinen):
+            build = module.nnx_class
+            changes["nnx_class"] = lambda *a, **k: _with_axes(build(*a, **k), axes)
+        with _replaced_fields(module, changes):
+            return call(*args, **kwargs)
+
+    _with_axes(nnx_copies, axes)
+    with _TRACED_AXES(axes), nn.intercept_methods(intercept):
+        yield
+
+
+def beside_statistics(params: Tree, statistics: Set[Path]) -> Tree:
+    """For each leaf of `params`, whether its module keeps a running mean and variance."""
+    flags = [{(*path[:-1], "mean"), (*path[:-1], "var")} <= statistics for path in by_path(params)]
+    return unflatten_like(params, flags)
+
+
+@contextlib.contextmanager
+def _replaced_fields(module: nn.Module, changes: dict[str, Any]) -> Iterator[None]:
+    # Modules are frozen, and a bound one cannot be cloned without losing its variables.
+    originals = {name: getattr(module, name) for name in changes}
+    vars(module).update(changes)
+    try:
+        yield
+    finally:
+        vars(module).update(originals)
+
+
+def _with_axes(node: Any, axes: tuple[Any, ...]) -> Any:
+    for norm in [part for _, part in nnx.iter_graph(node) if isinstance(part, nnx.BatchNorm)]:
+        norm.axis_name = _joined_axes(norm, axes)
+        norm.__class__ = _refusing_masks(norm.__class__)
+    return node
+
+
+def _joined_axes(norm: Any, axes: tuple[Any, ...]) -> tuple[Any, ...]:
+    if norm.axis_index_groups is not None:
+        raise ValueError(
+            "BatchNorm with axis_index_groups is not supported. Give the groups a mesh axis of "
+            "their own, and name it in axis_name."
+        )
+    return tuple(dict.fromkeys((*axes, *axis_tuple(norm.axis_name))))
+
+
+def _refuse_mask(kwargs: dict[str, Any]) -> None:
+    if kwargs.get("mask") is not None:
+        raise ValueError(
+            "BatchNorm with mask= cannot be run one example at a time: it would weight every "
+            "example alike. Mark padded examples with weights= instead. For padded tokens, use "
+            "LayerNorm, or write the masked statistics with lax.pmean over vogn_optax.BATCH_AXIS."
+        )
+
+
+@functools.cache
+def _refusing_masks(base: Any) -> Any:
+    class Guarded(base):
+        def __call__(self, *args: Any, **kwargs: Any) -> Any:
+            _refuse_mask(kwargs)
+            return super().__call__(*args, **kwargs)
+
+    return Guarded

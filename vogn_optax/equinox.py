@@ -1,0 +1,231 @@
+"""VOGN for unmodified Equinox models, BatchNorm and dropout included.
+
+Equinox is not installed with this package: add it with `pip install equinox`.
+
+Examples:
+    >>> import equinox as eqx
+    >>> model = eqx.nn.MLP(3, "scalar", 8, 1, key=jax.random.key(0))
+    >>> tx = vo.vogn(1e-3, data_size=4)
+    >>> opt_state = tx.init(eqx.filter(model, eqx.is_inexact_array))
+    >>> batch = jnp.eye(4, 3), jnp.ones(4)
+    >>> loss_fn = lambda model, batch: jnp.mean((jax.vmap(model)(batch[0]) - batch[1]) ** 2) / 2
+    >>> vo.equinox.check_loss(loss_fn, model, batch)
+    >>> step = vo.equinox.make_train_step(loss_fn, tx)
+    >>> model, opt_state, loss = step(jax.random.key(1), model, opt_state, batch)
+    >>> loss.shape
+    ()
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import optax
+from jax.sharding import AbstractMesh, Mesh
+
+from vogn_optax._moments.examples import BATCH_AXIS
+from vogn_optax._training.adapter import Axes, Parts, check_model, model_estimator
+from vogn_optax._training.compiled import check_numeric
+from vogn_optax._training.step import optax_update, take_step
+from vogn_optax._util.devices import AxisName, axis_tuple
+from vogn_optax._util.trees import Tree
+
+__all__ = ["batch_norm_mask", "check_loss", "make_train_step"]
+
+
+def make_train_step(
+    loss_fn: Callable[..., Any],
+    tx: optax.GradientTransformation,
+    *,
+    wrt: Any = eqx.is_inexact_array,
+    num_samples: int = 1,
+    has_aux: bool = False,
+    batched_aux: bool = False,
+    has_rng: bool = False,
+    microbatch_size: int | None = None,
+    mesh: Mesh | AbstractMesh | None = None,
+    sample_axis: AxisName = None,
+    sync_batch_norm: bool = False,
+    donate: bool = False,
+) -> Callable[..., tuple[Any, ...]]:
+    """One jitted step for a model. Running statistics move once, whatever `num_samples` is.
+
+    A model with an `eqx.nn.State` passes it to the step as `state=`. The loss then takes `state=`
+    too, and returns the new state last: `(loss, state)`, or `(loss, aux, state)` with `has_aux`.
+
+    Args:
+        loss_fn: `loss_fn(model, batch, *args)`, the mean over a batch of each example's negative
+            log-likelihood. For sequences that is `(token_losses * mask).sum(-1).mean()`. It maps
+            the model over the batch itself, under the `axis_name` that its BatchNorm uses.
+        tx: As for `vogn_optax.make_train_step`. Initialise it on `eqx.filter(model, wrt)`.
+        wrt: The filter that picks the trained weights. The others cost no state, noise or copy.
+        num_samples: As for `vogn_optax.make_train_step`.
+        has_aux: Whether `loss_fn` returns `(loss, aux)`. `aux` is averaged like the loss.
+        batched_aux: Whether `aux` keeps a row for each example, as logits for a metric must. It
+            then comes from one more forward pass, at the posterior's mean.
+        has_rng: Whether `loss_fn` takes `key=`. Draw dropout from it: a key among `args` would
+            give every example the same mask.
+        microbatch_size: As for `vogn_optax.make_train_step`.
+        mesh: As for `vogn_optax.make_train_step`.
+        sample_axis: As for `vogn_optax.make_train_step`.
+        sync_batch_norm: Whether BatchNorm averages over all devices' examples, or each device's.
+        donate: Whether the trained weights and both states are written over the old ones, which
+            are then unusable.
+
+    Returns:
+        `step(key, model, opt_state, batch, *args, state=None, weights=None)`, which gives
+        `(model, opt_state, loss)`, with `(loss, aux)` for the loss under `has_aux`. Given a
+        `state`, it gives `(model, opt_state, loss, state)`.
+    """
+    estimate = model_estimator(
+        num_samples=num_samples,
+        has_aux=has_aux,
+        batched_aux=batched_aux,
+        microbatch_size=microbatch_size,
+        mesh=mesh,
+        sample_axis=sample_axis,
+        sync_batch_norm=sync_batch_norm,
+    )
+
+    @eqx.filter_jit(donate="all-except-first" if donate else "none")
+    def advance(kept: Any, params: Tree, opt_state: Tree, state: Any) -> Any:
+        key, rest, batch, args, weights = kept
+        parts = _parts(loss_fn, params, rest, state, args, has_aux, has_rng)
+        update = optax_update(tx, params, opt_state)
+        updated, m = take_step(
+            estimate, update, key, params, opt_state, batch, parts, weights=weights
+        )
+        return *updated, *m.aux
+
+    def step(
+        key: Any,
+        model: Tree,
+        opt_state: Tree,
+        batch: Tree,
+        *args: Any,
+        state: eqx.nn.State | None = None,
+        weights: Any = None,
+    ) -> tuple[Any, ...]:
+        check_numeric(batch)
+        params, rest = eqx.partition(model, wrt)
+        # Equinox would compile anew for each value of a Python float, such as an annealed weight.
+        args = tuple(jnp.asarray(arg) if isinstance(arg, float) else arg for arg in args)
+        kept = key, rest, batch, args, None if weights is None else jnp.asarray(weights)
+        params, opt_state, result, state = advance(kept, params, opt_state, state)
+        return eqx.combine(params, rest), opt_state, result, *(() if state is None else (state,))
+
+    return step
+
+
+def batch_norm_mask(model: Tree, *, wrt: Any = eqx.is_inexact_array) -> Tree:
+    """The `deterministic` mask that leaves BatchNorm's scale and bias without prior or noise.
+
+    Args:
+        model: The model.
+        wrt: As for `make_train_step`.
+
+    Returns:
+        A tree like `eqx.filter(model, wrt)`.
+
+    Examples:
+        >>> import equinox as eqx
+        >>> norm, state = eqx.nn.make_with_state(eqx.nn.BatchNorm)(3, "batch", mode="batch")
+        >>> jax.tree.leaves(vo.equinox.batch_norm_mask(norm))
+        [True, True]
+    """
+
+    def flags(node: Any) -> Tree:
+        return jax.tree.map(lambda _: _is_batch_norm(node), node)
+
+    return jax.tree.map(flags, eqx.filter(model, wrt), is_leaf=_is_batch_norm)
+
+
+def check_loss(
+    loss_fn: Callable[..., Any],
+    model: Tree,
+    batch: Tree,
+    *args: Any,
+    state: eqx.nn.State | None = None,
+    has_aux: bool = False,
+    has_rng: bool = False,
+    wrt: Any = eqx.is_inexact_array,
+) -> None:
+    """Raises unless running the model one example at a time gives the batched loss and gradient.
+
+    It catches hand-written batch statistics, and a loss that is not a mean over examples. It
+    cannot tell a mean over an example's tokens from the sum that a likelihood needs.
+
+    Args:
+        loss_fn: As for `make_train_step`.
+        model: The model, with dropout turned off.
+        batch: Two real examples or more.
+        *args: Further arguments of the loss.
+        state: The model's state, if it has one. It stays usable.
+        has_aux: As for `make_train_step`.
+        has_rng: As for `make_train_step`.
+        wrt: As for `make_train_step`.
+
+    Raises:
+        ValueError: If they differ. The module's example shows a check that passes.
+    """
+    parts = _parts(loss_fn, *eqx.partition(model, wrt), state, args, has_aux, has_rng)
+    check_model(parts, batch, has_aux)
+
+
+def _parts(
+    loss_fn: Callable[..., Any],
+    params: Tree,
+    rest: Tree,
+    state: eqx.nn.State | None,
+    args: tuple[Any, ...],
+    has_aux: bool,
+    has_rng: bool,
+) -> Parts:
+    def run(parts: Parts, batch: Tree, key: jax.Array, axes: Axes) -> tuple[Any, Tree]:
+        rest, args = parts.constants
+        model, args = _with_axes((eqx.combine(parts.params, rest), args), axes)
+        keywords = {"key": key} if has_rng else {}
+        if parts.state is None:
+            result = loss_fn(model, batch, *args, **keywords)
+            if any(map(_is_state, jax.tree.leaves(result, is_leaf=_is_state))):
+                raise TypeError(
+                    "loss_fn returned an eqx.nn.State, which would be averaged as aux. Pass the "
+                    "state by keyword, as state=, and return it last from the loss."
+                )
+            return result, None
+        # Equinox uses a state up when it is set, so the loss gets a copy.
+        copy = jax.tree.map(lambda x: x, parts.state)
+        result = loss_fn(model, batch, *args, state=copy, **keywords)
+        if not (isinstance(result, tuple) and len(result) == 2 + has_aux and _is_state(result[-1])):
+            wanted = "(loss, aux, state)" if has_aux else "(loss, state)"
+            raise TypeError(f"Given state=, loss_fn must return {wanted}.")
+        return result[:2] if has_aux else result[0], result[-1]
+
+    return Parts(run, params, state, (rest, args))
+
+
+def _with_axes(tree: Tree, axes: Axes) -> Tree:
+    """`tree` with each BatchNorm in it averaging over `axes` too."""
+
+    def widen_norm(node: Any) -> Any:
+        if not _is_batch_norm(node):
+            return node
+        own = axis_tuple(node.axis_name)
+        if BATCH_AXIS in own:
+            raise ValueError(
+                "BatchNorm's axis_name must be that of the loss's own vmap, such as 'batch'. "
+                "vogn_optax.BATCH_AXIS is for a one-example loss, and this adapter adds it itself."
+            )
+        return eqx.tree_at(lambda norm: norm.axis_name, node, tuple(dict.fromkeys(own + axes)))
+
+    return jax.tree.map(widen_norm, tree, is_leaf=_is_batch_norm)
+
+
+def _is_batch_norm(node: Any) -> bool:
+    return isinstance(node, eqx.nn.BatchNorm)
+
+
+def _is_state(node: Any) -> bool:
+    return isinstance(node, eqx.nn.State)
