@@ -76,12 +76,13 @@ def test_unstable_jax_is_confined():
 
 
 def test_importing_loads_no_heavy_library():
-    code = "import sys, vogn_optax; print({'flax', 'matplotlib', 'orbax'} & set(sys.modules))"
+    heavy = {"equinox", "flax", "matplotlib", "orbax"}
+    code = f"import sys, vogn_optax; print({heavy} & set(sys.modules))"
     assert subprocess.check_output([sys.executable, "-c", code], text=True).strip() == "set()"
 
 
 def test_the_public_names():
-    assert {name for name in vars(vo) if name[0] != "_"} - {"linen", "nnx", "checkpoint"} == set(
+    assert {name for name in vars(vo) if name[0] != "_"} - {"linen", "nnx", "equinox", "checkpoint"} == set(
         vo.__all__
     )
     assert " ".join(sorted(vo.__all__)) == (

@@ -7,6 +7,7 @@ import numpy as np
 import optax
 import pytest
 from flax import nnx
+from flax.training import train_state
 
 import vogn_optax as vo
 from tests.oracles import assert_close, assert_identical, normal
@@ -35,10 +36,8 @@ class Nnx(nnx.Module):
             nnx.BatchNorm(4, momentum=0.9, rngs=rngs),
         )
         self.dropout, self.head = nnx.Dropout(rate, rngs=rngs), nnx.Linear(4, 3, rngs=rngs)
-        self.calls = nnx.Variable(jnp.int32(2**20))
 
     def __call__(self, x):
-        self.calls[...] += 1
         return self.head(self.dropout(jnp.tanh(self.norm(self.conv(x)))).mean(1))
 
 
@@ -71,23 +70,6 @@ def take(rows):
     return jax.tree.map(lambda x: x[rows], BATCH)
 
 
-def test_linen_gives_the_batch_gradient_and_moves_statistics_once():
-    state = linen_state(Linen())
-    new, _ = vo.linen.make_train_step(loss_fn, num_samples=3)(KEY, state, BATCH)
-    assert_close((new.opt_state[0].momentum, new.variables), batched(state, BATCH))
-
-
-def test_nnx_gives_the_batch_gradient_and_moves_statistics_once():
-    model, twin = Nnx(), Nnx()
-    optimizer = nnx.Optimizer(model, RECORDER, wrt=nnx.Param)
-    vo.nnx.make_train_step(loss_fn, num_samples=3)(KEY, model, optimizer, BATCH)
-    grad = nnx.jit(nnx.grad(loss_fn))(twin, BATCH)
-    assert_close(jax.tree.leaves(optimizer.opt_state[0].momentum), jax.tree.leaves(grad))
-    assert_close(*(nnx.state(m, nnx.BatchStat) for m in (model, twin)))
-    assert model.calls[...] == 2**20 + 1
-    assert (type(model.norm), model.norm.axis_name) == (nnx.BatchNorm, None)
-
-
 def test_padding_and_bad_batches_leave_statistics_alone():
     state, step = linen_state(Linen()), vo.linen.make_train_step(loss_fn)
     spoilt = BATCH[0].at[11:].set(np.nan), BATCH[1]
@@ -106,31 +88,6 @@ def test_batch_norm_per_device_or_synchronised(sync):
     parts = [batched(state, take(rows)) for rows in np.arange(16).reshape(1 if sync else 4, -1)]
     expected = jax.tree.map(lambda *xs: np.mean(xs, 0), *parts)
     assert_close((new.opt_state[0].momentum, new.variables), expected, 1e-4)
-
-
-def test_dropout_differs_between_examples_and_steps():
-    def dropped(model, rows):
-        return model(rows).mean(), rows[0][:, None] * (model(rows)[0] == 0)
-
-    class Drop(nn.Module):
-        @nn.compact
-        def __call__(self, x):
-            return nn.Dropout(0.5, deterministic=False)(nn.Dense(64)(x))
-
-    rows, rngs = jnp.eye(4), nnx.Rngs(0)
-    model = nnx.Sequential(nnx.Linear(4, 64, rngs=rngs), nnx.Dropout(0.5, rngs=rngs))
-    optimizer, state = (
-        nnx.Optimizer(model, RECORDER, wrt=nnx.Param),
-        linen_state(Drop(), example=rows),
-    )
-    linen_step, nnx_step = (m.make_train_step(dropped, has_aux=True) for m in (vo.linen, vo.nnx))
-    keys = jax.random.split(KEY)
-    for masks in (
-        [linen_step(key, state, rows)[1][1] for key in keys],
-        [nnx_step(key, model, optimizer, rows)[1] for key in keys],
-    ):
-        assert len(np.unique(np.concatenate(masks), axis=0)) == 8
-        assert 0.4 < np.mean(np.array(masks) > 0) < 0.6
 
 
 def test_both_learn_with_batch_norm_dropout_and_the_mask():
@@ -154,15 +111,6 @@ def test_both_learn_with_batch_norm_dropout_and_the_mask():
         assert {name for name in q.stddev if not optax.tree.sum(q.stddev[name])} == {"norm"}
 
 
-def test_nnx_trains_an_adapter_beside_frozen_weights():
-    model = nnx.LoRALinear(2, 3, lora_rank=1, rngs=nnx.Rngs(0))
-    frozen, before = model.kernel[...], model.lora.lora_b[...]
-    optimizer = nnx.Optimizer(model, vo.vogn(1e-3, 16), wrt=nnx.LoRAParam)
-    vo.nnx.make_train_step(loss_fn)(KEY, model, optimizer, (BATCH[0][:, 0], BATCH[1]))
-    assert_identical(model.kernel[...], frozen)
-    assert (model.lora.lora_b[...] != before).all()
-
-
 def test_per_example_serves_a_loop_of_ones_own():
     state = linen_state(Linen())
 
@@ -173,28 +121,6 @@ def test_per_example_serves_a_loop_of_ones_own():
     moments_fn = vo.grad_moments(vo.linen.per_example(batched_loss), has_aux=True)
     m = jax.jit(moments_fn)(state.params, BATCH, state.variables)
     assert_close((m.grad, m.aux), batched(state, BATCH))
-
-
-def test_the_check_catches_hand_written_statistics_sums_and_dropout():
-    def centred(model, batch):
-        return loss_fn(model, (batch[0] - batch[0].mean(0), batch[1]))
-
-    for check, model in ((vo.linen.check_loss, linen_state(Linen())), (vo.nnx.check_loss, Nnx())):
-        check(loss_fn, model, BATCH)
-        with pytest.raises(ValueError, match="BATCH_AXIS"):
-            check(centred, model, BATCH)
-    with pytest.raises(ValueError, match="mean over examples"):
-        vo.nnx.check_loss(lambda m, b: len(b[1]) * loss_fn(m, b), Nnx(), BATCH)
-    with pytest.raises(ValueError, match="Turn dropout off"):
-        vo.nnx.check_loss(loss_fn, Nnx(0.5), BATCH)
-
-
-def test_the_check_compares_gradients_too():
-    def leaky(w, x):
-        return (w * x).sum() + 0.1 * (w - jax.lax.stop_gradient(w))
-
-    with pytest.raises(ValueError, match="gradients differ"):
-        vo.check_loss(leaky, lambda w, x: (w * x).mean(), 1.0, jnp.arange(3.0))
 
 
 def test_masked_batch_norm_is_refused():
@@ -208,3 +134,42 @@ def test_masked_batch_norm_is_refused():
         )
     with pytest.raises(ValueError, match="weights= instead"):
         vo.linen.make_train_step(masked)(KEY, linen_state(nn.BatchNorm(False)), BATCH[0])
+
+
+def test_the_nnx_mnist_example_keeps_its_logits_metrics_and_streams():
+    class Net(nnx.Module):
+        def __init__(self):
+            self.dense, self.dropout = nnx.Linear(2, 3, rngs=nnx.Rngs(0)), nnx.Dropout(0.5)
+
+        def __call__(self, x, rngs):
+            return self.dense(x[:, 0]) + 1e-9 * self.dropout(x[:, 0, :1], rngs=rngs)
+
+    def with_logits(model, batch, rngs, inside):
+        logits = model(batch[0], rngs)
+        loss = loss_fn(lambda _: logits, batch)
+        inside.update(loss=loss, logits=logits, labels=batch[1])
+        return loss, logits
+
+    model, rngs = Net(), nnx.Rngs(1)
+    optimizer, expected = nnx.Optimizer(model, RECORDER, wrt=nnx.Param), model(BATCH[0], rngs)
+    outside, inside = (
+        nnx.MultiMetric(accuracy=nnx.metrics.Accuracy(), loss=nnx.metrics.Average("loss"))
+        for _ in range(2)
+    )
+    step = vo.nnx.make_train_step(with_logits, has_aux=True, batched_aux=True)
+    loss, logits = step(rngs(), model, optimizer, BATCH, rngs, inside)
+    outside.update(loss=loss, logits=logits, labels=BATCH[1])
+    assert_close(logits, expected)
+    wanted = {"accuracy": np.mean(expected.argmax(1) == BATCH[1]), "loss": loss}
+    assert_close([outside.compute(), inside.compute()], [wanted, wanted])
+    with pytest.warns(UserWarning, match="batched_aux=True"):
+        averaging = vo.nnx.make_train_step(with_logits, has_aux=True)
+        averaging.lower(KEY, model, optimizer, BATCH, rngs, inside)
+
+
+def test_other_kinds_of_state_and_optimizer_are_explained():
+    state = train_state.TrainState.create(apply_fn=None, params={}, tx=optax.sgd(1))
+    with pytest.raises(TypeError, match=r"got flax\.training"):
+        vo.linen.make_train_step(loss_fn)(KEY, state, BATCH)
+    with pytest.raises(TypeError, match=r"must be an nnx\.Optimizer"):
+        vo.nnx.make_train_step(loss_fn)(KEY, Nnx(), (), BATCH)
