@@ -82,9 +82,12 @@ def test_importing_loads_no_heavy_library():
 
 
 def test_the_public_names():
-    assert {name for name in vars(vo) if name[0] != "_"} - {"linen", "nnx", "equinox", "checkpoint"} == set(
-        vo.__all__
-    )
+    assert {name for name in vars(vo) if name[0] != "_"} - {
+        "linen",
+        "nnx",
+        "equinox",
+        "checkpoint",
+    } == set(vo.__all__)
     assert " ".join(sorted(vo.__all__)) == (
         "BATCH_AXIS Gaussian Moments check_loss diagnostics elbo explain grad_moments "
         "kl_divergence make_train_step merge metrics monte_carlo next_prior per_example_grads "

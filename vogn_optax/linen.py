@@ -36,9 +36,9 @@ from vogn_optax._training.adapter import (
     Parts,
     as_batch,
     check_model,
-    each_example,
     loss_and_aux,
     model_estimator,
+    over_examples,
 )
 from vogn_optax._training.compiled import CompiledStep
 from vogn_optax._training.flax_batch_norm import batch_norm_over, beside_statistics
@@ -255,13 +255,15 @@ def _fp8_scales(
     They record a maximum over the examples, which the moments cannot give, so they take a pass of
     their own.
     """
+
+    def gradient(parts: Parts, one: Tree, key: jax.Array) -> Tree:
+        def loss_fn(scales: Tree) -> jax.Array:
+            scaled = parts._replace(state={**parts.state, OVERWRITE_WITH_GRADIENT: scales})
+            return loss_and_aux(parts.run(scaled, one, key, (BATCH_AXIS,))[0], has_aux)[0]
+
+        return jax.grad(loss_fn)(parts.state[OVERWRITE_WITH_GRADIENT])
+
     old = parts.state[OVERWRITE_WITH_GRADIENT]
-
-    def loss_fn(scales: Tree, one: Tree, key: jax.Array) -> jax.Array:
-        scaled = parts._replace(state={**parts.state, OVERWRITE_WITH_GRADIENT: scales})
-        return loss_and_aux(parts.run(scaled, one, key, (BATCH_AXIS,))[0], has_aux)[0]
-
-    each = each_example(lambda one, key: jax.grad(loss_fn)(old, one, key), batch, key, weights)
-    new = jax.tree.map(lambda x: x.max(0), each)
+    new = over_examples(gradient, lambda x, _: x.max(0), parts, batch, key, weights)
     is_usable = jnp.isfinite(loss + optax.tree.sum(new))
     return optax.tree.where(is_usable, new, old)

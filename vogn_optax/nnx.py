@@ -14,10 +14,12 @@ Examples:
     1
 """
 
+import functools
 from collections.abc import Callable
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 from flax import nnx
 from jax.sharding import AbstractMesh, Mesh
 
@@ -30,6 +32,9 @@ from vogn_optax._util.devices import AxisName
 from vogn_optax._util.trees import Tree, by_path, unflatten_like
 
 __all__ = ["batch_norm_mask", "check_loss", "make_train_step"]
+
+# Weights that are not trained stay as they are, and so do random streams.
+_CONSTANT = (nnx.Param, nnx.RngState)
 
 
 def make_train_step(
@@ -86,7 +91,6 @@ def make_train_step(
         *args: Any,
         weights: Any = None,
     ) -> Any:
-        _check_optimizer(optimizer)
         parts = _split(loss_fn, model, optimizer.wrt, args)
 
         def update(m: Moments, **extra_args: Any) -> None:
@@ -99,7 +103,8 @@ def make_train_step(
         )
         return m.aux.result
 
-    return CompiledStep(nnx.jit(step, donate_argnums=(1, 2) if donate else ()), batch_position=3)
+    jitted = nnx.jit(step, donate_argnums=(1, 2) if donate else ())
+    return CompiledStep(jitted, batch_position=3, call=_jit_around_constants(step, donate))
 
 
 def batch_norm_mask(model: nnx.Module, *, wrt: nnx.filterlib.Filter = nnx.Param) -> Tree:
@@ -153,10 +158,9 @@ def check_loss(
 def _split(
     loss_fn: Callable[..., Any], model: nnx.Module, wrt: nnx.filterlib.Filter, args: tuple[Any, ...]
 ) -> Parts:
-    fixed = (nnx.Param, nnx.RngState)
-    graph, params, keys, frozen, state = nnx.split(model, wrt, nnx.RngKey, fixed, ...)
+    graph, params, keys, frozen, state = nnx.split(model, wrt, nnx.RngKey, _CONSTANT, ...)
     args_graph, args_keys, args_fixed, args_state, args_arrays = nnx.split(
-        args, nnx.RngKey, fixed, nnx.Variable, ...
+        args, nnx.RngKey, _CONSTANT, nnx.Variable, ...
     )
 
     def run(parts: Parts, batch: Tree, key: jax.Array, axes: Axes) -> tuple[Any, Tree]:
@@ -170,6 +174,45 @@ def _split(
 
     constants = (keys, args_keys), frozen, (args_fixed, args_arrays)
     return Parts(run, params, {"model": state, "args": args_state}, constants)
+
+
+def _jit_around_constants(step: Callable[..., Any], donate: bool) -> Callable[..., Any]:
+    """`nnx.jit(step)`, but frozen weights are no outputs, so they are not copied at each step."""
+
+    def split(nodes: Any) -> Any:
+        is_trained = nnx.filterlib.to_predicate(nodes[1].wrt)
+
+        def can_change(path: Any, leaf: Any) -> bool:
+            if path[0] == 0 and is_trained(path[1:], leaf):
+                return True
+            is_state = path[0] != 2 or isinstance(leaf, nnx.Variable)
+            return is_state and not isinstance(leaf, _CONSTANT)
+
+        return nnx.split(nodes, can_change, ...)
+
+    @functools.partial(jax.jit, donate_argnums=0 if donate else ())
+    def advance(
+        changing: Tree, graph: Any, fixed: Tree, key: Any, batch: Tree, weights: Any
+    ) -> Any:
+        model, optimizer, args = nodes = nnx.merge(graph, changing, fixed, copy=True)
+        return step(key, model, optimizer, batch, *args, weights=weights), split(nodes)[1]
+
+    def call(
+        key: Any, model: Any, optimizer: Any, batch: Tree, *args: Any, weights: Any = None
+    ) -> Any:
+        _check_optimizer(optimizer)
+        # NNX would keep a Python number in the graph, and so compile anew for each value.
+        args = jax.tree.map(lambda x: x if _is_node(x) else jnp.asarray(x), args, is_leaf=_is_node)
+        graph, changing, fixed = split((model, optimizer, args))
+        result, changed = advance(changing, graph, fixed, key, batch, weights)
+        nnx.update((model, optimizer, args), changed)
+        return result
+
+    return call
+
+
+def _is_node(value: Any) -> bool:
+    return isinstance(value, nnx.Pytree | nnx.Variable)
 
 
 def _fresh_keys(key: jax.Array, streams: Tree) -> Tree:

@@ -21,7 +21,8 @@ def cross_entropy(logits, labels):
     return optax.softmax_cross_entropy_with_integer_labels(logits, labels).mean()
 
 
-def loop_grads(weights=WEIGHTS, batch=BATCH):
+@jax.jit
+def loop_grads(weights, batch=BATCH):
     """Each example's gradient, from a Python loop in which each has its own copy of the weights."""
 
     def total(copies):
@@ -30,8 +31,8 @@ def loop_grads(weights=WEIGHTS, batch=BATCH):
         rows = zip(hidden, batch[1], copies, strict=True)
         return sum(cross_entropy(jnp.tanh(h * own[2] + own[1]) @ own[3], y) for h, y, own in rows)
 
-    grads = jax.jit(jax.grad(total))([weights] * len(batch[1]))
-    return [np.stack(leaf) for leaf in zip(*grads, strict=True)]
+    grads = jax.grad(total)([weights] * len(batch[1]))
+    return [jnp.stack(leaf) for leaf in zip(*grads, strict=True)]
 
 
 def recording(tx):
@@ -59,9 +60,12 @@ class LinenNet(nn.Module):
         return nn.Dense(5, use_bias=False, name="c")(jnp.tanh(x))
 
 
+_init_linen = jax.jit(LinenNet().init)
+
+
 class Linen:
     def __init__(self, tx, loss=cross_entropy, **options):
-        variables = jax.jit(LinenNet().init)(KEY, BATCH[0])
+        variables = _init_linen(KEY, BATCH[0])
         self.mask = vo.linen.batch_norm_mask(variables)
         params = with_weights(variables.pop("params"))
         self.state = vo.linen.TrainState.create(

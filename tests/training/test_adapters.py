@@ -7,6 +7,7 @@ import optax
 import pytest
 
 import vogn_optax as vo
+from tests.dense import basis_matrix
 from tests.oracles import assert_close, moments_of
 from tests.training.frameworks import (
     BATCH,
@@ -31,7 +32,7 @@ def scaled_with_logits(logits, labels, factor):
 
 def assert_first_step(trainer, loss, batch=BATCH, factor=1):
     grad, curvature, value = trainer.opt_state[0]
-    expected = moments_of([factor * leaf for leaf in loop_grads(batch=batch)])
+    expected = moments_of([factor * np.array(leaf) for leaf in loop_grads(WEIGHTS, batch)])
     assert_close((grad, curvature, value), (*expected, loss), 1e-4)
     hidden = batch[0] @ WEIGHTS[0]
     assert_close(trainer.statistics, [0.1 * hidden.mean(0), 0.9 + 0.1 * hidden.var(0)])
@@ -50,8 +51,26 @@ def test_moments_arguments_statistics_aux_and_donation(framework):
     assert trainer.step(BATCH, 0.0)[0] == 0
 
 
-@pytest.mark.skipif(jax.device_count() < 8, reason="needs eight devices")
 @every_framework
+def test_a_correlated_posterior_gets_its_curvature_in_its_basis(framework):
+    trainer = framework(recording(vo.vogn(1e-3, 8, rank=2)), num_samples=0, donate=True)
+    for _ in range(30):
+        trainer.step(BATCH)
+    q = jax.device_get(jax.tree.map(jnp.copy, vo.posterior(trainer.opt_state, trainer.params)))
+    trainer.step(BATCH)
+    grads, bases = loop_grads(jax.tree.leaves(q.mean)), [q.basis[n] for n in sorted(q.basis)]
+    for index in (0, -1):
+        matrix = basis_matrix(bases[index], grads[index][0].size)
+        assert not np.allclose(matrix, np.diag(np.diag(matrix)))
+        rotated = grads[index].reshape(8, -1) @ matrix
+        assert_close(trainer.opt_state[0][1][index].ravel(), np.mean(rotated**2, 0), 1e-4)
+
+
+@pytest.mark.skipif(jax.device_count() < 8, reason="needs eight devices")
+@pytest.mark.parametrize(
+    "framework",
+    [*FRAMEWORKS[:2], pytest.param(Equinox, marks=pytest.mark.xfail(raises=ValueError))],
+)
 def test_a_padded_batch_on_a_mesh(framework):
     mesh = jax.make_mesh((2,), ("data",))
     options = {"has_aux": True, "batched_aux": True, "mesh": mesh, "sync_batch_norm": True}

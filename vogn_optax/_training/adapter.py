@@ -4,6 +4,7 @@ An adapter takes its model apart into `Parts`, and says in `Parts.run` how to pu
 hands `take_step` the estimator from `model_estimator`, and stores the state that comes back.
 """
 
+import functools
 import warnings
 from collections.abc import Callable
 from typing import Any, NamedTuple, Protocol
@@ -22,8 +23,8 @@ from vogn_optax._training.devices import on_mesh
 from vogn_optax._training.model_state import moved_state, state_changes
 from vogn_optax._training.step import Estimator
 from vogn_optax._util.checks import typed_key
-from vogn_optax._util.devices import AxisName, data_axes, over_arrays
-from vogn_optax._util.trees import Tree, by_path, describe
+from vogn_optax._util.devices import AxisName, compiler_sharded, data_axes, over_arrays
+from vogn_optax._util.trees import Tree, by_path, describe, widen
 
 Axes = tuple[Any, ...]
 
@@ -78,9 +79,7 @@ def model_estimator(
 ) -> Estimator:
     """`estimate(key, q, batch, parts, weights=None)`, whose moments have an `Outcome` as `aux`."""
     if batched_aux and not has_aux:
-        raise ValueError(
-            "batched_aux=True needs has_aux=True, and a loss that returns aux."
-        )
+        raise ValueError("batched_aux=True needs has_aux=True, and a loss that returns aux.")
     axes = (BATCH_AXIS, *(data_axes(mesh, sample_axis) if sync_batch_norm else ()))
 
     def loss_fn(params: Tree, example: Tree, parts: Parts, key: jax.Array) -> Any:
@@ -120,8 +119,9 @@ def check_model(parts: Parts, batch: Tree, has_aux: bool) -> None:
         return jax.tree.map(lambda x: x[0], mapped())
 
     def both(parts: Parts, batch: Tree, key: jax.Array) -> Any:
-        each = each_example(lambda one, key: run(parts, one, key, (BATCH_AXIS,)), batch, key, None)
-        return on_whole(parts, batch, key), jax.tree.map(lambda x: x.mean(0), each[1])
+        one = functools.partial(run, axes=(BATCH_AXIS,))
+        _, changes = over_examples(one, lambda x, _: x.mean(0), parts, batch, key, None)
+        return on_whole(parts, batch, key), changes
 
     check_numeric(batch)
     batch, key = jax.tree.map(jnp.asarray, batch), jax.random.key(0)
@@ -154,24 +154,28 @@ def check_model(parts: Parts, batch: Tree, has_aux: bool) -> None:
             )
 
 
-def each_example(
-    fn: Callable[[Tree, jax.Array], Tree], batch: Tree, key: jax.Array, weights: Any
+def over_examples(
+    fn: Callable[[Parts, Tree, jax.Array], Tree],
+    reduce: Callable[[jax.Array, Any], jax.Array],
+    parts: Parts,
+    batch: Tree,
+    key: jax.Array,
+    weights: Any,
 ) -> Tree:
-    """`fn(batch_of_one, key)` for every example, stacked. Real examples stand in for padding."""
+    """`reduce(leaf, weights)` of `fn(parts, batch_of_one, key)`, stacked over the examples.
+
+    Real examples stand in for padding.
+    """
+
+    def reduced(parts: Parts, batch: Tree, key: jax.Array, weights: Any) -> Tree:
+        examples = batch if weights is None else without_padding(batch, weights)
+        mapped = jax.vmap(lambda x, key: fn(parts, as_batch(x), key), axis_name=BATCH_AXIS)
+        stacked = mapped(examples, jax.random.split(key, batch_size(batch)))
+        return jax.tree.map(lambda leaf: reduce(leaf, weights), stacked)
+
     batch = jax.tree.map(jnp.asarray, batch)
-    if weights is not None:
-        batch = without_padding(batch, jnp.asarray(weights))
-    keys = jax.random.split(typed_key(key), batch_size(batch))
-
-    def mapped(batch: Tree, keys: jax.Array) -> Tree:
-        return jax.vmap(lambda x, key: fn(as_batch(x), key), axis_name=BATCH_AXIS)(batch, keys)
-
-    mesh = jax.typeof(jax.tree.leaves(batch)[0]).sharding.mesh
-    if not mesh.explicit_axes:
-        return mapped(batch, keys)
-    # Explicit sharding has no rules for collectives over a vmap axis, so XLA decides inside.
-    with jax.sharding.use_abstract_mesh(mesh):
-        return jax.sharding.auto_axes(mapped, out_sharding=jax.P())(batch, keys)
+    weights = None if weights is None else jnp.asarray(weights)
+    return compiler_sharded(reduced, jnp.zeros(()))(parts, batch, typed_key(key), weights)
 
 
 def as_batch(example: Tree) -> Tree:
@@ -200,15 +204,13 @@ def loss_and_aux(result: Any, has_aux: bool) -> tuple[Any, Tree]:
 def _batched_aux(parts: Parts, batch: Tree, key: jax.Array, weights: Any) -> Tree:
     """`aux` at the posterior's mean. A leaf with a batch axis is joined, and any other averaged."""
 
-    def aux(one: Tree, key: jax.Array) -> Tree:
+    def aux(parts: Parts, one: Tree, key: jax.Array) -> Tree:
         return parts.run(parts, one, key, (BATCH_AXIS,))[0][1]
 
-    def join(leaf: jax.Array) -> jax.Array:
-        if leaf.shape[1:2] == (1,):
-            return leaf[:, 0]
-        return jnp.average(leaf, 0, None if weights is None else jnp.asarray(weights))
+    def join(leaf: jax.Array, weights: jax.Array | None) -> jax.Array:
+        return leaf[:, 0] if leaf.shape[1:2] == (1,) else jnp.average(widen(leaf), 0, weights)
 
-    return jax.tree.map(join, each_example(aux, batch, key, weights))
+    return over_examples(aux, join, parts, batch, key, weights)
 
 
 def _warn_of_averaged_outputs(aux: Tree) -> None:

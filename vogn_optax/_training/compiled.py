@@ -8,18 +8,18 @@ from vogn_optax._util.trees import Tree, by_path, describe
 
 
 class CompiledStep:
-    """Behaves as the jitted function that it holds.
+    """Behaves as the jitted function that it holds. `call`, if given, is a cheaper way to run it.
 
     Given text, `jit` advises marking the argument as static, which no batch can be.
     """
 
-    def __init__(self, jitted: Any, batch_position: int):
-        self.__wrapped__, self._batch_position = jitted, batch_position
+    def __init__(self, jitted: Any, batch_position: int, call: Any = None):
+        self.__wrapped__, self._call, self._batch_position = jitted, call or jitted, batch_position
         self.__name__, self.lower, self.trace = "step", jitted.lower, jitted.trace
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         try:
-            return self.__wrapped__(*args, **kwargs)
+            return self._call(*args, **kwargs)
         except TypeError:
             is_positional = len(args) > self._batch_position
             check_numeric(args[self._batch_position] if is_positional else kwargs.get("batch"))
