@@ -13,26 +13,23 @@ Examples:
     (7, (3,))
 """
 
-import json
-import os
-import re
 from collections.abc import Mapping
 from typing import Any
 
 import jax
 import jax.numpy as jnp
-from etils import epath
 
-from vogn_optax._distributions.diagonal import Gaussian
-from vogn_optax._distributions.protocol import gaussian_leaves
+from vogn_optax._distributions.basis import Basis, Rotation
+from vogn_optax._distributions.correlated import gaussian
+from vogn_optax._distributions.protocol import Distribution, gaussian_leaves
 from vogn_optax._optimizer.tree import prior_templates
-from vogn_optax._storage.archive import Archive, write
+from vogn_optax._storage import folders
+from vogn_optax._storage.archive import METADATA_FILE, Archive, as_json, save_arguments
+from vogn_optax._storage.folders import PathLike
 from vogn_optax._util.checks import check_count
 from vogn_optax._util.trees import Tree, align_shapes, unflatten_like
 
-__all__ = ["load_posterior", "restore", "save", "save_posterior"]
-
-PathLike = str | os.PathLike[str]
+__all__ = ["load_posterior", "load_settings", "restore", "save", "save_posterior"]
 
 
 def save(
@@ -46,7 +43,7 @@ def save(
     """Adds a checkpoint to `directory`. A kill at any moment leaves the earlier one usable.
 
     Args:
-        directory: The run's own folder.
+        directory: The run's own folder, or its URL in an object store.
         step: The number of this checkpoint, above that of every other one there.
         tree: Any tree of arrays, numbers and random keys, such as `(params, opt_state)`.
         settings: JSON values that `restore` must be given again, such as the hyperparameters.
@@ -54,21 +51,19 @@ def save(
 
     Raises:
         FileExistsError: If the folder holds this step or a later one.
+        OSError: If the disk is full or refuses the write. The earlier checkpoints stay.
     """
     check_count("step", step, 0)
     check_count("keep", keep, 1)
-    earlier = _checkpoints(directory)
-    if earlier and max(earlier) >= step:
-        raise FileExistsError(
-            f"{directory} already holds step {max(earlier)}, so step {step} is not saved. "
-            "Resume with restore, or use another folder."
-        )
-    if earlier:
-        _open_checkpoint(earlier[max(earlier)], settings)
-    write(_absolute(directory) / f"step_{step}", "checkpoint", tree, dict(settings or {}))
-    if jax.process_index() == 0:
-        for old in sorted(earlier, reverse=True)[keep - 1 :]:
-            earlier[old].rmtree()
+    folder = folders.locate(directory)
+    if earlier := folders.finished_steps(folder):
+        if max(earlier) >= step:
+            raise FileExistsError(
+                f"{directory} already holds step {max(earlier)}, so step {step} is not saved. "
+                "Resume with restore, or use another folder."
+            )
+        _check_checkpoint(Archive(earlier[max(earlier)]), settings)
+    folders.write_step(folder, int(step), keep, save_arguments("checkpoint", tree, settings))
 
 
 def restore(
@@ -77,9 +72,10 @@ def restore(
     """The newest checkpoint in `directory`, or `(0, template)` if there is none.
 
     Args:
-        directory: The run's own folder.
-        template: A tree like the saved one, such as the state of a new run. The result takes its
-            shardings, so the number of devices may differ from the run that saved it.
+        directory: The run's own folder, or its URL in an object store.
+        template: A tree like the saved one, such as the state of a new run or its
+            `jax.eval_shape`. The result takes its shardings, so the number of devices may differ
+            from the run that saved it.
         settings: If given, they must equal those saved.
 
     Returns:
@@ -88,30 +84,46 @@ def restore(
     Raises:
         ValueError: If the newest checkpoint is damaged or does not match. It is left as it is.
     """
-    found = _checkpoints(directory)
+    folder = folders.locate(directory)
+    found = folders.finished_steps(folder)
     if not found:
+        # Starting afresh here would hide from the user that the path is one level off.
+        if (folder / METADATA_FILE).exists():
+            raise ValueError(
+                f"{directory} is a single {Archive(folder).kind}. Give restore the folder that "
+                "holds the step_N folders, and give a posterior to load_posterior."
+            )
         return 0, template
-    archive = _open_checkpoint(found[max(found)], settings)
-    _, with_priors = prior_templates(template)
-    return max(found), archive.read(template if archive.mismatch(with_priors) else with_priors)
+    archive = Archive(found[max(found)])
+    _check_checkpoint(archive, settings)
+    return max(found), archive.read(prior_templates(template))
 
 
-def save_posterior(path: PathLike, q: Gaussian, variables: Tree = None) -> None:
+def save_posterior(
+    path: PathLike,
+    q: Distribution,
+    variables: Tree = None,
+    *,
+    settings: Mapping[str, Any] | None = None,
+) -> None:
     """Stores a posterior for prediction, without the optimizer.
 
     Args:
-        path: A folder that does not exist yet.
-        q: The posterior.
+        path: A folder that does not exist yet, or its URL in an object store.
+        q: The posterior, diagonal or correlated.
         variables: Whatever else the model needs, such as BatchNorm's running statistics.
+        settings: JSON values for `load_settings`, such as the model's sizes or a temperature.
 
     Raises:
         FileExistsError: If `path` exists.
+        OSError: If the disk is full or refuses the write.
     """
     gaussian_leaves(q)
-    write(_absolute(path), "posterior", {"mean": q.mean, "stddev": q.stddev, "other": variables})
+    tree = {"mean": q.mean, "scale": q.scale, "basis": q.basis, "other": variables}
+    folders.write_folder(folders.locate(path), save_arguments("posterior", tree, settings))
 
 
-def load_posterior(path: PathLike, params: Tree = None) -> tuple[Gaussian, Tree]:
+def load_posterior(path: PathLike, params: Tree = None) -> tuple[Distribution, Tree]:
     """What `save_posterior` stored.
 
     Args:
@@ -125,34 +137,65 @@ def load_posterior(path: PathLike, params: Tree = None) -> tuple[Gaussian, Tree]
     Raises:
         ValueError: If it is damaged, or does not match `params`.
     """
-    stored = jax.tree.map(jnp.asarray, Archive(_absolute(path), "posterior").read_plain())
-    trees = stored["mean"], stored["stddev"]
+    folder = folders.locate(path)
+    if folders.finished_steps(folder):
+        raise ValueError(
+            f"{path} holds checkpoints, not a posterior. Open the newest with restore, and pass "
+            "its state and parameters to posterior."
+        )
+    if folders.is_unfinished(folder):
+        raise FileNotFoundError(f"{path} holds no finished posterior. Save it again.")
+    archive = Archive(folder)
+    if archive.kind != "posterior":
+        raise ValueError(
+            f"{path} holds a {archive.kind}, not a posterior. Give the folder above it to restore."
+        )
+    stored = jax.tree.map(jnp.asarray, archive.read_plain({"mean": params, "scale": params}))
+    mean, scale = stored["mean"], stored["scale"]
     if params is not None:
         remedy = "Pass the parameters of the model that it was fitted for."
-        trees = tuple(
-            unflatten_like(params, align_shapes(t, params, str(path), remedy)) for t in trees
+        mean, scale = (
+            unflatten_like(params, align_shapes(tree, params, str(path), remedy))
+            for tree in (mean, scale)
         )
-    return Gaussian(*trees), stored.get("other")
+    bases = {
+        name: Basis(**{side: Rotation(**rotation) for side, rotation in basis.items()})
+        for name, basis in stored.get("basis", {}).items()
+    }
+    return gaussian(mean, scale, bases), stored.get("other")
 
 
-def _absolute(path: PathLike) -> epath.Path:
-    return epath.Path(path if "://" in str(path) else os.path.abspath(path))
+def load_settings(path: PathLike) -> dict[str, Any] | None:
+    """The `settings` of a stored posterior, or of the newest checkpoint in a run's folder.
+
+    It reads no arrays, so it can tell which model to build before there is a template.
+
+    Args:
+        path: The folder that `save` or `save_posterior` was given.
+
+    Returns:
+        The settings, which are empty if none were given, or None if nothing is stored there.
+
+    Raises:
+        ValueError: If what is stored is damaged.
+    """
+    folder = folders.locate(path)
+    if found := folders.finished_steps(folder):
+        return Archive(found[max(found)]).settings
+    is_stored = (folder / METADATA_FILE).exists() and not folders.is_unfinished(folder)
+    return Archive(folder).settings if is_stored else None
 
 
-def _checkpoints(directory: PathLike) -> dict[int, epath.Path]:
-    """The finished checkpoints. One that is still being written has another name."""
-    folder = _absolute(directory)
-    entries = folder.iterdir() if folder.exists() else ()
-    return {int(p.name[5:]): p for p in entries if re.fullmatch(r"step_\d+", p.name)}
-
-
-def _open_checkpoint(folder: epath.Path, settings: Mapping[str, Any] | None) -> Archive:
-    archive = Archive(folder, "checkpoint")
-    wanted = archive.settings if settings is None else json.loads(json.dumps(dict(settings)))
+def _check_checkpoint(archive: Archive, settings: Mapping[str, Any] | None) -> None:
+    if archive.kind != "checkpoint":
+        raise ValueError(
+            f"{archive.folder} holds a {archive.kind}, not a checkpoint. Open it with "
+            "load_posterior, and keep checkpoints in a folder of their own."
+        )
+    wanted = archive.settings if settings is None else as_json(settings)
     for name in {**archive.settings, **wanted}:
         if archive.settings.get(name) != wanted.get(name):
             raise ValueError(
-                f"{folder} is from a run with {name}={archive.settings.get(name)!r}, not "
+                f"{archive.folder} is from a run with {name}={archive.settings.get(name)!r}, not "
                 f"{wanted.get(name)!r}. Use the same settings, or another folder."
             )
-    return archive

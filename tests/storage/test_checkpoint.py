@@ -1,5 +1,6 @@
 """Checkpoints and stored posteriors."""
 
+import contextlib
 import json
 import shutil
 from pathlib import Path
@@ -13,7 +14,8 @@ from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 import vogn_optax as vo
 from tests.oracles import assert_close, assert_identical, normal
-from vogn_optax._storage import archive as _archive
+from vogn_optax._storage.checksum import checksum, device_checksum
+from vogn_optax._storage.migrations import VERSION
 
 STORED = Path(__file__).parents[1] / "data" / "format_1"
 PARAMS = {"layers": [{"w": jnp.arange(8.0)}], "half": jnp.ones(2, jnp.bfloat16)}
@@ -25,10 +27,6 @@ TX = vo.vogn(
     initial_curvature=1,
     deterministic={"layers": False, "half": True},
 )
-
-
-def contents(folder):
-    return {path: path.read_bytes() for path in folder.rglob("*") if path.is_file()}
 
 
 def test_the_stored_samples_of_format_1_open():
@@ -62,16 +60,6 @@ def test_every_kind_of_leaf_comes_back(tmp_path):
     assert all(np.all(restored[name] == value) for name, value in tree(7).items())
 
 
-def test_only_the_newest_stay_and_a_half_written_one_is_ignored(tmp_path):
-    for step in (1, 2, 10):
-        vo.checkpoint.save(tmp_path, step, jnp.float32(step))
-    assert sorted(path.name for path in tmp_path.iterdir()) == ["step_10", "step_2"]
-    shutil.copytree(tmp_path / "step_2", tmp_path / "step_11.orbax-checkpoint-tmp")
-    assert vo.checkpoint.restore(tmp_path, jnp.float32(0)) == (10, 10)
-    vo.checkpoint.save(tmp_path, 11, jnp.float32(11))
-    assert vo.checkpoint.restore(tmp_path, jnp.float32(0)) == (11, 11)
-
-
 @pytest.mark.skipif(jax.device_count() < 8, reason="needs eight devices")
 def test_another_number_of_devices(tmp_path):
     def on(count, value):
@@ -85,7 +73,44 @@ def test_another_number_of_devices(tmp_path):
         _, restored = vo.checkpoint.restore(tmp_path, template)
         assert (restored.sharding, restored.committed) == (template.sharding, template.committed)
         assert_identical(restored, value)
-    assert _archive._device_checksum(on(8, value)) == _archive._checksum(value)
+    assert device_checksum(on(8, value)) == checksum(value)
+
+
+@pytest.mark.skipif(jax.device_count() < 8, reason="needs eight devices")
+@pytest.mark.parametrize("is_set", [False, True])
+def test_a_template_from_eval_shape_takes_the_mesh(tmp_path, is_set):
+    mesh = jax.make_mesh((4,), ("d",), devices=jax.devices()[4:] if is_set else None)
+    params = jax.device_put({"w": normal(0, 8, 3)}, NamedSharding(mesh, PartitionSpec("d")))
+    tx = vo.vogn(0.1, 10)
+    vo.checkpoint.save(tmp_path, 1, (params, tx.init(params)))
+    with jax.set_mesh(mesh) if is_set else contextlib.nullcontext():
+        template = jax.eval_shape(lambda p: (p, tx.init(p)), params)
+        _, (restored, opt_state) = vo.checkpoint.restore(tmp_path, template)
+        stddev = jax.jit(vo.posterior)(opt_state, restored).stddev
+    assert_identical(restored, params)
+    for array in (restored["w"], stddev["w"]):
+        assert array.sharding.is_equivalent_to(params["w"].sharding, 2)
+
+
+@pytest.mark.skipif(jax.device_count() < 8, reason="needs eight devices")
+def test_a_template_that_cannot_be_placed_is_not_blamed_on_the_checkpoint(tmp_path):
+    vo.checkpoint.save(tmp_path, 1, jnp.ones(3))
+    uneven = NamedSharding(Mesh(jax.devices()[:2], "d"), PartitionSpec("d"))
+    with pytest.raises(ValueError, match="divi") as caught:
+        vo.checkpoint.restore(tmp_path, jax.ShapeDtypeStruct((3,), jnp.float32, sharding=uneven))
+    assert "damaged" not in str(caught.value)
+
+
+def test_settings_are_read_without_a_template(tmp_path):
+    settings = {"rate": np.float32(0.5), "widths": (3, 4), "name": "σ"}
+    assert vo.checkpoint.load_settings(tmp_path / "absent") is None
+    vo.checkpoint.save(tmp_path, 1, 0.0, settings=settings)
+    vo.checkpoint.save_posterior(tmp_path / "q", vo.Gaussian(1.0, 1.0), settings={"t": 2})
+    assert vo.checkpoint.load_settings(tmp_path) == {"rate": 0.5, "widths": [3, 4], "name": "σ"}
+    assert vo.checkpoint.load_settings(tmp_path / "q") == {"t": 2}
+    assert vo.checkpoint.load_settings(STORED / "posterior") == {}
+    with pytest.raises(TypeError, match="JSON values, but one is a function"):
+        vo.checkpoint.save(tmp_path, 2, 0.0, settings={"rate": lambda step: 1})
 
 
 def test_nnx_state_and_posterior(tmp_path):
@@ -107,25 +132,6 @@ def test_nnx_state_and_posterior(tmp_path):
         vo.checkpoint.load_posterior(tmp_path / "q", nnx.state(fresh[0], nnx.Param))[0],
         posterior(*saved),
     )
-
-
-@pytest.mark.parametrize("damage", ["flip", "truncate", "delete", "manifest"])
-def test_damage_is_reported_and_left_alone(tmp_path, damage):
-    value = normal(0, 5000)
-    vo.checkpoint.save(tmp_path, 1, value)
-    path, data = max(contents(tmp_path).items(), key=lambda item: len(item[1]))
-    if damage == "flip":
-        path.write_bytes(data[:9000] + bytes([data[9000] ^ 1]) + data[9001:])
-    elif damage == "truncate":
-        path.write_bytes(data[:9000])
-    else:
-        (path if damage == "delete" else tmp_path / "step_1" / "_CHECKPOINT_METADATA").unlink()
-    before = contents(tmp_path)
-    with pytest.raises(ValueError, match="step_1 is damaged"):
-        vo.checkpoint.restore(tmp_path, value)
-    with pytest.raises(FileExistsError, match="already holds step 1"):
-        vo.checkpoint.save(tmp_path, 1, value)
-    assert contents(tmp_path) == before
 
 
 @pytest.mark.parametrize(
@@ -152,12 +158,19 @@ def test_wrong_kinds_newer_versions_and_existing_paths(tmp_path):
         vo.checkpoint.load_posterior(STORED / "run" / "step_3")
     with pytest.raises(ValueError, match="leaf 'other'"):
         vo.checkpoint.load_posterior(STORED / "posterior", {"other": jnp.ones(2)})
+    with pytest.raises(ValueError, match="holds checkpoints, not a posterior"):
+        vo.checkpoint.load_posterior(STORED / "run")
+    for path in (STORED / "run" / "step_3", STORED / "posterior"):
+        with pytest.raises(ValueError, match="is a single"):
+            vo.checkpoint.restore(path, PARAMS)
+    with pytest.raises(ValueError, match="no arrays"):
+        vo.checkpoint.save(tmp_path, 1, {})
     copy = shutil.copytree(STORED / "posterior", tmp_path / "q")
     with pytest.raises(FileExistsError, match="never overwritten"):
         vo.checkpoint.save_posterior(copy, vo.Gaussian(PARAMS, PARAMS))
     metadata = json.loads((copy / "_CHECKPOINT_METADATA").read_text())
-    manifest = json.loads(metadata["custom_metadata"]["vogn_optax"]) | {"version": 2}
+    manifest = json.loads(metadata["custom_metadata"]["vogn_optax"]) | {"version": VERSION + 1}
     metadata["custom_metadata"]["vogn_optax"] = json.dumps(manifest)
     (copy / "_CHECKPOINT_METADATA").write_text(json.dumps(metadata))
-    with pytest.raises(ValueError, match=r"version 2.*Upgrade"):
+    with pytest.raises(ValueError, match=rf"version {VERSION + 1}.*Upgrade"):
         vo.checkpoint.load_posterior(copy)

@@ -5,17 +5,12 @@ import numpy as np
 import pytest
 
 import vogn_optax as vo
+from tests.oracles import assert_identical
 from tests.storage.sample_runs import FURTHER_STEPS, RUNS, STORED_STEPS, from_file
-
-KNOWN_FAULTS = {
-    "fields_named_value": "format 1 dropped the name from the stored path",
-}
 
 
 @pytest.mark.parametrize("name", RUNS)
-def test_format_1(format_1, name, request):
-    if name in KNOWN_FAULTS:
-        request.applymarker(pytest.mark.xfail(reason=KNOWN_FAULTS[name]))
+def test_format_1(format_1, name):
     folder, run = format_1 / name, RUNS[name]()
     with np.load(folder / "numbers.npz") as file:
         stored, later = file["stored"], file["later"]
@@ -37,3 +32,12 @@ def test_format_1(format_1, name, request):
     found = np.concatenate([np.ravel(x) for x in jax.tree.leaves((q, variables))])
     size = sum(x.size for x in jax.tree.leaves(q))
     np.testing.assert_allclose(found, np.delete(stored, np.s_[size : 2 * size]), 1e-5)
+
+
+def test_a_field_named_value_comes_back_from_format_1_without_a_template(format_1):
+    path, params = (
+        format_1 / "fields_named_value" / "posterior",
+        RUNS["fields_named_value"]().fresh[0],
+    )
+    expected = vo.checkpoint.load_posterior(path, params)[0].stddev["mix"]._asdict()
+    assert_identical(vo.checkpoint.load_posterior(path)[0].stddev["mix"], expected)
