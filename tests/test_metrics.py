@@ -1,11 +1,13 @@
 """Metrics against scikit-learn and SciPy."""
 
+from functools import partial
+
 import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
 from numpy.testing import assert_allclose
-from scipy import special, stats
+from scipy import optimize, special, stats
 from sklearn import calibration
 from sklearn import metrics as sk
 
@@ -63,6 +65,54 @@ def test_auroc_with_ties():
     assert_allclose(metrics.auroc(familiar, unfamiliar), expected, 1e-6)
 
 
+def test_auroc_keeps_scores_apart_that_float32_would_merge():
+    assert metrics.auroc(np.array([1e-12, 1e-11]) - 1, np.array([1e-9, 1e-8]) - 1) == 1
+    assert metrics.auroc(np.array([2**40]), np.array([2**40 + 1])) == 1
+    assert jax.jit(metrics.auroc)(jnp.array([0.1, 0.4]), jnp.array([0.3, 0.9])) == 0.75
+
+
+def test_bfloat16_log_probabilities_over_a_large_vocabulary():
+    scales, labels = np.array([[0.02], [0.5], [1], [3]]), np.zeros(4, int)
+    logits = jnp.asarray(scales * np.random.default_rng(0).normal(size=(4, 50_257)), jnp.bfloat16)
+    expected = -special.log_softmax(np.asarray(logits, float), 1)[:, 0].mean()
+    assert_allclose(metrics.nll(jax.jit(jax.nn.log_softmax)(logits), labels), expected, 0.01)
+
+
+@pytest.mark.parametrize("metric", [metrics.accuracy, metrics.nll, metrics.brier, metrics.ece])
+def test_a_mask_equals_dropping_what_it_marks(metric):
+    rng = np.random.default_rng(0)
+    log_probs, labels = (
+        special.log_softmax(rng.normal(size=(5, 6, 4)), -1),
+        rng.integers(4, size=(5, 6)),
+    )
+    mask = rng.random((5, 6)) < 0.6
+    spoilt = np.where(mask[..., None], log_probs, np.nan), np.where(mask, labels, -100)
+    masked = jax.jit(metric)(*spoilt, mask=mask.astype(int))
+    assert_allclose(masked, jax.jit(metric)(log_probs[mask], labels[mask]), 1e-5)
+
+
+def test_quantiles_intervals_and_coverage_of_a_mixture():
+    rng = np.random.default_rng(0)
+    means, noise = 3 * rng.normal(size=(6, 5)), rng.uniform(0.1, 2, (6, 5))
+
+    def quantile(i, level):
+        return optimize.brentq(
+            lambda y: stats.norm.cdf(y, means[:, i], noise[:, i]).mean() - level, -50, 50
+        )
+
+    expected = np.array([[quantile(i, level) for i in range(5)] for level in (0.1, 0.9)])
+    assert_allclose(metrics.quantiles(means, noise, [0.1, 0.9]), expected, atol=1e-4)
+    assert_allclose(metrics.interval(means, noise, level=0.8), expected, atol=1e-4)
+    assert_allclose(metrics.quantiles(means, 0, [0.1, 0.9]), [means.min(0), means.max(0)], 1e-5)
+    targets = expected[[0, 0, 1, 1, 1], range(5)] + [-0.01, 0.01, -0.01, 0.01, np.nan]
+    assert metrics.coverage(means, targets, noise, level=0.8, mask=~np.isnan(targets)) == 0.5
+    assert_allclose(
+        metrics.gaussian_log_likelihood(means, targets, noise, mask=~np.isnan(targets)),
+        np.log(stats.norm.pdf(targets, means, noise).mean(0)[:4]).mean(),
+        1e-5,
+    )
+
+
 def test_regression():
     rng = np.random.default_rng(0)
     means, targets, noise = (
@@ -110,6 +160,12 @@ def test_bad_values_raise_or_give_nan(metric, log_probs, labels, message):
         (metrics.gaussian_log_likelihood, (np.ones((3, 2)), np.ones(2), 0), "above 0"),
         (metrics.predictive_moments, (np.ones((3, 3)), np.ones(3)), "noise_stddev"),
         (metrics.predictive_moments, (np.ones((3, 3)), -1), "0 or more"),
+        (metrics.quantiles, (np.ones((6, 5)), 1, [5, 95]), "between 0 and 1"),
+        (metrics.coverage, (np.ones((6, 5)), np.full(5, np.nan), 1), "mask="),
+        (partial(metrics.interval, level=90), (np.ones((6, 5)), 1), "below 1"),
+        (partial(metrics.nll, mask=np.ones(4)), (UNIFORM, np.zeros(2, int)), "shaped like"),
+        (partial(metrics.nll, mask=np.zeros(2)), (UNIFORM, np.zeros(2, int)), "at least one"),
+        (partial(metrics.nll, mask=np.ones(2) / 2), (UNIFORM, np.zeros(2, int)), "booleans"),
     ],
 )
 def test_bad_arguments_are_explained(metric, arguments, message):

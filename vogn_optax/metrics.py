@@ -2,6 +2,8 @@
 
 `logits` are shaped (samples, ..., classes), as `predict` returns them. `log_probs` are shaped
 (..., classes), as `log_predictive` returns them; for a single network use `jax.nn.log_softmax`.
+A `mask` is shaped like the labels, or like their first axes, and is False for what to leave out,
+such as padding or `labels == -100`. The labels and predictions that it leaves out may hold NaN.
 Invalid values raise `ValueError`, or give NaN where they are traced and cannot be inspected.
 
 Examples:
@@ -12,14 +14,15 @@ Examples:
 """
 
 import math
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
-from jax.scipy.special import logsumexp
+import numpy as np
+from jax.scipy.special import logsumexp, ndtr, ndtri
 from jax.typing import ArrayLike
 
-from vogn_optax._util.checks import check_count
+from vogn_optax._util.checks import check_count, check_number
 from vogn_optax._util.trees import is_traced, wide_dtype, widen
 
 __all__ = [
@@ -28,17 +31,17 @@ __all__ = [
     "accuracy",
     "auroc",
     "brier",
+    "coverage",
     "ece",
     "entropy",
     "gaussian_log_likelihood",
+    "interval",
     "log_predictive",
     "nll",
     "predictive_moments",
+    "quantiles",
     "reliability",
 ]
-
-# How far from 1 probabilities may sum: wide enough for bfloat16, narrow enough to catch logits.
-_NORMALISATION_TOLERANCE = 0.02
 
 
 class Reliability(NamedTuple):
@@ -81,41 +84,50 @@ def log_predictive(logits: ArrayLike) -> jax.Array:
     return logsumexp(samples, axis=0) - math.log(len(samples))
 
 
-def accuracy(log_probs: ArrayLike, labels: ArrayLike) -> jax.Array:
+def accuracy(
+    log_probs: ArrayLike, labels: ArrayLike, *, mask: ArrayLike | None = None
+) -> jax.Array:
     """The share of inputs whose most probable class is the label.
 
     Examples:
         >>> float(vo.metrics.accuracy(jnp.log(jnp.array([[0.8, 0.2]])), jnp.array([0])))
         1.0
     """
-    log_probs, labels, nan_if_invalid = _classification(log_probs, labels)
-    return jnp.mean(log_probs.argmax(-1) == labels, dtype=log_probs.dtype) + nan_if_invalid
+    log_probs, labels, counted, nan_if_invalid = _classification(log_probs, labels, mask)
+    return (
+        jnp.mean(log_probs.argmax(-1) == labels, dtype=log_probs.dtype, where=counted)
+        + nan_if_invalid
+    )
 
 
-def nll(log_probs: ArrayLike, labels: ArrayLike) -> jax.Array:
+def nll(log_probs: ArrayLike, labels: ArrayLike, *, mask: ArrayLike | None = None) -> jax.Array:
     """The mean negative log-likelihood of the labels, in nats.
 
     Examples:
         >>> round(float(vo.metrics.nll(jnp.log(jnp.array([[0.5, 0.5]])), jnp.array([0]))), 3)
         0.693
     """
-    log_probs, labels, nan_if_invalid = _classification(log_probs, labels)
-    return nan_if_invalid - jnp.mean(jnp.take_along_axis(log_probs, labels[:, None], axis=-1))
+    log_probs, labels, counted, nan_if_invalid = _classification(log_probs, labels, mask)
+    chosen = jnp.take_along_axis(log_probs, labels[:, None], axis=-1)[:, 0]
+    return nan_if_invalid - jnp.mean(chosen, where=counted)
 
 
-def brier(log_probs: ArrayLike, labels: ArrayLike) -> jax.Array:
+def brier(log_probs: ArrayLike, labels: ArrayLike, *, mask: ArrayLike | None = None) -> jax.Array:
     """The mean squared distance from the one-hot label, summed over classes: 0 to 2.
 
     Examples:
         >>> round(float(vo.metrics.brier(jnp.log(jnp.array([[0.5, 0.5]])), jnp.array([0]))), 3)
         0.5
     """
-    log_probs, labels, nan_if_invalid = _classification(log_probs, labels)
+    log_probs, labels, counted, nan_if_invalid = _classification(log_probs, labels, mask)
     targets = jax.nn.one_hot(labels, log_probs.shape[-1], dtype=log_probs.dtype)
-    return jnp.mean(jnp.sum((jnp.exp(log_probs) - targets) ** 2, axis=-1)) + nan_if_invalid
+    distances = jnp.sum((jnp.exp(log_probs) - targets) ** 2, axis=-1)
+    return jnp.mean(distances, where=counted) + nan_if_invalid
 
 
-def reliability(log_probs: ArrayLike, labels: ArrayLike, *, num_bins: int = 15) -> Reliability:
+def reliability(
+    log_probs: ArrayLike, labels: ArrayLike, *, num_bins: int = 15, mask: ArrayLike | None = None
+) -> Reliability:
     """Confidence and accuracy in equal-width bins of confidence, each open on the left.
 
     Examples:
@@ -124,12 +136,12 @@ def reliability(log_probs: ArrayLike, labels: ArrayLike, *, num_bins: int = 15) 
         [nan 0.5]
     """
     check_count("num_bins", num_bins, 1)
-    log_probs, labels, nan_if_invalid = _classification(log_probs, labels)
+    log_probs, labels, counted, nan_if_invalid = _classification(log_probs, labels, mask)
     confidence = jnp.exp(log_probs.max(-1))
     correct = (log_probs.argmax(-1) == labels).astype(confidence.dtype)
     bins = jnp.clip(jnp.ceil(confidence * num_bins).astype(jnp.int32) - 1, 0, num_bins - 1)
     # A reduction, not a scatter: adding millions of float32 values one by one drifts.
-    member = bins[:, None] == jnp.arange(num_bins, dtype=jnp.int32)[None]
+    member = (bins[:, None] == jnp.arange(num_bins, dtype=jnp.int32)[None]) & counted[:, None]
     count = member.sum(0)
     means = (
         jnp.where(member, values[:, None], 0).sum(0) / count.astype(values.dtype) + nan_if_invalid
@@ -138,14 +150,16 @@ def reliability(log_probs: ArrayLike, labels: ArrayLike, *, num_bins: int = 15) 
     return Reliability(next(means), next(means), count)
 
 
-def ece(log_probs: ArrayLike, labels: ArrayLike, *, num_bins: int = 15) -> jax.Array:
+def ece(
+    log_probs: ArrayLike, labels: ArrayLike, *, num_bins: int = 15, mask: ArrayLike | None = None
+) -> jax.Array:
     """Expected calibration error: the mean gap between confidence and accuracy over the bins.
 
     Examples:
         >>> round(float(vo.metrics.ece(jnp.log(jnp.array([[0.8, 0.2]])), jnp.array([0]))), 3)
         0.2
     """
-    bins = reliability(log_probs, labels, num_bins=num_bins)
+    bins = reliability(log_probs, labels, num_bins=num_bins, mask=mask)
     gaps = jnp.where(bins.count > 0, jnp.abs(bins.confidence - bins.accuracy), 0)
     return jnp.average(gaps, weights=bins.count.astype(gaps.dtype))
 
@@ -173,19 +187,22 @@ def auroc(familiar_scores: ArrayLike, unfamiliar_scores: ArrayLike) -> jax.Array
         0.75
     """
     dtype = wide_dtype(familiar_scores, unfamiliar_scores)
-    familiar, unfamiliar = (jnp.asarray(x, dtype) for x in (familiar_scores, unfamiliar_scores))
+    scores = familiar_scores, unfamiliar_scores
+    # NumPy keeps scores apart that JAX would round to one float32.
+    xp: Any = jnp if any(map(is_traced, jax.tree.leaves(scores))) else np
+    familiar, unfamiliar = (xp.asarray(x, dtype if xp is jnp else np.float64) for x in scores)
     if familiar.ndim != 1 or unfamiliar.ndim != 1 or not familiar.size or not unfamiliar.size:
         raise ValueError(
             "familiar_scores and unfamiliar_scores must each hold one score for each input, "
             f"got shapes {familiar.shape} and {unfamiliar.shape}."
         )
     nan_if_invalid = _require(
-        ~(jnp.isnan(familiar).any() | jnp.isnan(unfamiliar).any()),
+        ~(xp.isnan(familiar).any() | xp.isnan(unfamiliar).any()),
         "The scores hold NaN. Check the predictions that they come from.",
     )
-    ordered = jnp.sort(familiar)
-    below = jnp.searchsorted(ordered, unfamiliar, side="left").astype(dtype)
-    not_above = jnp.searchsorted(ordered, unfamiliar, side="right").astype(dtype)
+    ordered = xp.sort(familiar)
+    below = xp.searchsorted(ordered, unfamiliar, side="left").astype(dtype)
+    not_above = xp.searchsorted(ordered, unfamiliar, side="right").astype(dtype)
     return jnp.mean(below + not_above) / (2 * familiar.size) + nan_if_invalid
 
 
@@ -209,7 +226,7 @@ def predictive_moments(
 
 
 def gaussian_log_likelihood(
-    means: ArrayLike, targets: ArrayLike, noise_stddev: ArrayLike
+    means: ArrayLike, targets: ArrayLike, noise_stddev: ArrayLike, *, mask: ArrayLike | None = None
 ) -> jax.Array:
     """The mean log-density of the targets under a regression's predictive mixture.
 
@@ -217,6 +234,7 @@ def gaussian_log_likelihood(
         means: Each sample's prediction, shaped (samples, inputs, ...).
         targets: Shaped (inputs, ...). The outputs of one input are scored jointly.
         noise_stddev: As for `predictive_moments`, and above 0.
+        mask: False for the targets to leave out.
 
     Examples:
         >>> value = vo.metrics.gaussian_log_likelihood(jnp.zeros((3, 1)), jnp.zeros(1), 1.0)
@@ -224,16 +242,99 @@ def gaussian_log_likelihood(
         -0.919
     """
     means, noise = _regression(means, noise_stddev)
-    targets = jnp.asarray(targets, means.dtype)
-    if targets.shape != means.shape[1:]:
-        raise ValueError(
-            f"targets must have the shape of one sample of means, {means.shape[1:]}, "
-            f"got {targets.shape}. Reshape one of them."
-        )
-    nan_if_invalid = _require(jnp.all(noise != 0), "noise_stddev must be above 0 for a density.")
+    targets, counted, nan_if_invalid = _targets(targets, means, mask)
+    nan_if_invalid += _require(
+        jnp.all(noise != 0, where=counted[None]), "noise_stddev must be above 0 for a density."
+    )
     densities = jax.scipy.stats.norm.logpdf(targets[None], means, noise)
-    joint = densities.reshape(*means.shape[:2], -1).sum(-1)
-    return jnp.mean(logsumexp(joint, axis=0)) - math.log(len(means)) + nan_if_invalid
+    joint = jnp.where(counted[None], densities, 0).reshape(*means.shape[:2], -1).sum(-1)
+    inputs = counted.reshape(len(counted), -1).any(1)
+    return jnp.mean(logsumexp(joint, axis=0), where=inputs) - math.log(len(means)) + nan_if_invalid
+
+
+def quantiles(means: ArrayLike, noise_stddev: ArrayLike, levels: ArrayLike) -> jax.Array:
+    """The quantiles of each output under a regression's predictive mixture.
+
+    They are those of the mixture itself, which may be skewed or have several modes.
+
+    Args:
+        means: Each sample's prediction, shaped (samples, inputs, ...).
+        noise_stddev: As for `predictive_moments`. It may differ between inputs and samples.
+        levels: A probability strictly between 0 and 1, or an array of them.
+
+    Returns:
+        An array shaped (*levels.shape, inputs, ...).
+
+    Examples:
+        >>> median, high = vo.metrics.quantiles(jnp.ones((3, 1)), 1.0, [0.5, 0.975])
+        >>> print(f"{median[0]:.2f} {high[0]:.2f}")
+        1.00 2.96
+    """
+    means, noise = _regression(means, noise_stddev)
+    levels = jnp.asarray(levels, means.dtype)
+    nan_if_invalid = _require(
+        jnp.all((levels > 0) & (levels < 1)), "levels must be probabilities between 0 and 1."
+    )
+    found = _mixture_quantiles(means, noise, levels.ravel())
+    return found.reshape(*levels.shape, *means.shape[1:]) + nan_if_invalid
+
+
+def interval(
+    means: ArrayLike, noise_stddev: ArrayLike, *, level: float = 0.9
+) -> tuple[jax.Array, jax.Array]:
+    """The lower and upper ends of the central interval that holds `level` of each prediction.
+
+    Examples:
+        >>> lower, upper = vo.metrics.interval(jnp.zeros((3, 1)), 1.0, level=0.95)
+        >>> print(f"{lower[0]:.2f} {upper[0]:.2f}")
+        -1.96 1.96
+    """
+    check_number("level", level, positive=True, below=1)
+    lower, upper = quantiles(means, noise_stddev, jnp.array([1 - level, 1 + level]) / 2)
+    return lower, upper
+
+
+def coverage(
+    means: ArrayLike,
+    targets: ArrayLike,
+    noise_stddev: ArrayLike,
+    *,
+    level: float = 0.9,
+    mask: ArrayLike | None = None,
+) -> jax.Array:
+    """The share of targets inside their `interval`. It is near `level` for a calibrated model.
+
+    Examples:
+        >>> float(vo.metrics.coverage(jnp.zeros((3, 2)), jnp.array([1.0, 2.0]), 1.0))
+        0.5
+    """
+    lower, upper = interval(means, noise_stddev, level=level)
+    targets, counted, nan_if_invalid = _targets(targets, lower[None], mask)
+    nan_if_invalid += _require(
+        ~jnp.isnan(targets + lower).any(where=counted),
+        "The targets or the predictions hold NaN. Leave missing targets out with mask=.",
+    )
+    inside = (lower <= targets) & (targets <= upper)
+    return jnp.mean(inside, dtype=lower.dtype, where=counted) + nan_if_invalid
+
+
+@jax.jit
+def _mixture_quantiles(means: jax.Array, noise: jax.Array, levels: jax.Array) -> jax.Array:
+    """Bisection, between the least and the greatest of the components' own quantiles."""
+
+    def quantile(level: jax.Array) -> jax.Array:
+        def halve(_: jax.Array, ends: tuple[jax.Array, jax.Array]) -> tuple[jax.Array, jax.Array]:
+            middle = (ends[0] + ends[1]) / 2
+            gaps = middle[None] - means
+            shares = jnp.where(noise > 0, ndtr(gaps / noise), (gaps >= 0).astype(gaps.dtype))
+            is_below = shares.mean(0) < level
+            return jnp.where(is_below, middle, ends[0]), jnp.where(is_below, ends[1], middle)
+
+        own = means + noise * ndtri(level)
+        steps = jnp.finfo(means.dtype).nmant + 8
+        return jax.lax.fori_loop(0, steps, halve, (own.min(0), own.max(0)))[1]
+
+    return jax.lax.map(quantile, levels)
 
 
 def _require(condition: jax.Array, message: str) -> jax.Array:
@@ -259,9 +360,9 @@ def _entropy(log_probs: jax.Array) -> jax.Array:
 
 
 def _classification(
-    log_probs: ArrayLike, labels: ArrayLike
-) -> tuple[jax.Array, jax.Array, jax.Array]:
-    """Checked log-probabilities (n, classes) and labels (n,), and the term from `_require`."""
+    log_probs: ArrayLike, labels: ArrayLike, mask: ArrayLike | None
+) -> tuple[jax.Array, jax.Array, jax.Array, jax.Array]:
+    """Checked log-probabilities (n, classes), labels and mask (n,), and `_require`'s term."""
     log_probs, labels = widen(log_probs), jnp.asarray(labels)
     if log_probs.ndim < 2 or labels.shape != log_probs.shape[:-1] or not log_probs.size:
         raise ValueError(
@@ -271,17 +372,49 @@ def _classification(
         )
     if not (jnp.issubdtype(labels.dtype, jnp.integer) or labels.dtype == bool):
         raise TypeError(f"labels must be integers, got {labels.dtype}. Cast them.")
-    classes = log_probs.shape[-1]
-    log_probs, labels = log_probs.reshape(-1, classes), labels.reshape(-1).astype(int)
-    nan_if_invalid = _require(
+    classes, (counted, nan_if_invalid) = log_probs.shape[-1], _counted(mask, labels.shape)
+    log_probs, counted = log_probs.reshape(-1, classes), counted.reshape(-1)
+    labels = jnp.where(counted, labels.reshape(-1).astype(int), 0)
+    # Narrow enough to catch logits. bfloat16 rounds a log-probability in proportion to its size.
+    tolerance = 0.02 + math.log(classes) / 64
+    nan_if_invalid += _require(
         jnp.all((labels >= 0) & (labels < classes)),
-        f"labels must lie in 0..{classes - 1}. Renumber them, and drop padded examples.",
+        f"labels must lie in 0..{classes - 1}. Renumber them, or leave padding and ignored labels "
+        "out with mask=, as in mask=labels != -100.",
     ) + _require(
-        jnp.all(jnp.abs(logsumexp(log_probs, axis=-1)) < _NORMALISATION_TOLERANCE),
+        jnp.all(jnp.abs(logsumexp(log_probs, axis=-1)) < tolerance, where=counted),
         "log_probs must be the logs of probabilities that sum to 1, with no NaN. "
         "Pass logits through log_predictive or jax.nn.log_softmax.",
     )
-    return log_probs, labels, nan_if_invalid
+    return log_probs, labels, counted, nan_if_invalid
+
+
+def _counted(mask: ArrayLike | None, shape: tuple[int, ...]) -> tuple[jax.Array, jax.Array]:
+    """`mask` as booleans of the labels' `shape`, and the term from `_require`."""
+    mask = jnp.ones(shape, bool) if mask is None else jnp.asarray(mask)
+    if not mask.ndim or mask.shape != shape[: mask.ndim]:
+        raise ValueError(
+            f"mask must be shaped like the labels, {shape}, or their first axes, got {mask.shape}."
+        )
+    counted = mask.astype(bool)
+    nan_if_invalid = _require(
+        counted.any() & jnp.all(counted.astype(mask.dtype) == mask),
+        "mask must hold booleans, or 0 and 1, and must keep at least one label.",
+    )
+    return jax.lax.broadcast_in_dim(counted, shape, range(mask.ndim)), nan_if_invalid
+
+
+def _targets(
+    targets: ArrayLike, means: jax.Array, mask: ArrayLike | None
+) -> tuple[jax.Array, jax.Array, jax.Array]:
+    """Checked targets, which of them count, and the term from `_require`."""
+    targets = jnp.asarray(targets, means.dtype)
+    if targets.shape != means.shape[1:]:
+        raise ValueError(
+            f"targets must have the shape of one sample of means, {means.shape[1:]}, "
+            f"got {targets.shape}. Reshape one of them."
+        )
+    return targets, *_counted(mask, targets.shape)
 
 
 def _regression(means: ArrayLike, noise_stddev: ArrayLike) -> tuple[jax.Array, jax.Array]:
