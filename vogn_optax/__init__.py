@@ -6,6 +6,7 @@ import typing as _typing
 from vogn_optax import metrics
 from vogn_optax._distributions.diagonal import Gaussian
 from vogn_optax._distributions.operations import elbo, kl_divergence, sample
+from vogn_optax._inference.calibrate import calibrate
 from vogn_optax._inference.continual import next_prior, with_prior
 from vogn_optax._inference.diagnostics import diagnostics
 from vogn_optax._inference.merging import merge
@@ -23,6 +24,7 @@ __all__ = [
     "BATCH_AXIS",
     "Gaussian",
     "Moments",
+    "calibrate",
     "check_loss",
     "diagnostics",
     "elbo",

@@ -1,0 +1,125 @@
+"""`calibrate` against known answers, and against a search over `predict`."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from scipy import optimize, special
+
+import vogn_optax as vo
+from tests.dense import random_gaussian
+from tests.oracles import assert_close, assert_identical
+from vogn_optax._inference.calibration_search import search
+
+KEY = jax.random.key(0)
+RNG = np.random.default_rng(0)
+X = RNG.normal(size=(600, 3)).astype(np.float32)
+Q = vo.Gaussian(np.eye(3, dtype=np.float32), np.full((3, 3), 0.1, np.float32))
+LABELS = (X + RNG.gumbel(size=X.shape)).argmax(1)
+
+
+def linear(w, x):
+    return x @ w
+
+
+def test_a_correlated_ensemble_reaches_the_optimum_of_a_plain_search():
+    ensemble = [random_gaussian(seed, {"w": (3, 3)}, 1) for seed in range(2)]
+    ensemble = [q._replace(mean={"w": 3 * Q.mean}) for q in ensemble]
+
+    def apply_fn(params, x):
+        return x @ params["w"]
+
+    predict = vo.predict(apply_fn, 8)
+    noise = np.asarray(predict(KEY, ensemble, X)) - 3 * X
+
+    def nll(logits):
+        return -np.log(special.softmax(logits, -1).mean(0)[np.arange(len(X)), LABELS]).mean()
+
+    best = optimize.minimize(lambda v: nll((3 * X + v[0] * noise) / v[1]), [1, 2], method="Powell")
+    q, temperature = vo.calibrate(KEY, ensemble, apply_fn, X, LABELS, num_samples=8, batch_size=256)
+    assert nll(np.asarray(predict(KEY, q, X)) / temperature) < best.fun + 1e-3
+    assert_identical([(m.mean, m.basis) for m in q], [(m.mean, m.basis) for m in ensemble])
+
+
+@pytest.mark.parametrize("units", [1e-3, 1e4])
+def test_regression_recovers_the_width_and_the_noise_in_any_units(units):
+    # Each input has weights of its own, so the residual variance is 0.5² + x² 0.8².
+    rng = np.random.default_rng(1)
+    x = rng.uniform(0, 3, 3000).astype(np.float32)
+    y = units * (x * 0.8 * rng.normal(size=x.shape) + 0.5 * rng.normal(size=x.shape))
+    q = vo.Gaussian(np.zeros_like(x), np.full_like(x, 0.1 * units))
+    q, noise = vo.calibrate(KEY, q, jnp.multiply, x, y, num_samples=100)
+    np.testing.assert_allclose([q.stddev[0] / units, noise / units], [0.8, 0.5], 0.2)
+
+
+def test_noise_that_depends_on_the_input_gets_a_factor_and_masked_targets_are_ignored():
+    stddev = np.exp(X[:, :1])
+    y, mask = X + 3 * stddev * RNG.normal(size=X.shape), RNG.random(X.shape) < 0.8
+    fixed = Q._replace(stddev=0 * Q.stddev)
+    _, factor = vo.calibrate(
+        KEY,
+        fixed,
+        lambda w, x: (x @ w, jnp.exp(x[:, :1])),
+        X,
+        np.where(mask, y, np.nan),
+        num_samples=1,
+        mask=mask,
+    )
+    np.testing.assert_allclose(factor, np.sqrt(np.mean(((y - X) / stddev)[mask] ** 2)), 0.01)
+
+
+def test_ignored_tokens_change_nothing_and_the_model_is_traced_once():
+    def apply_fn(w, x):
+        traces.append(x.shape)
+        return x @ w
+
+    traces, mask = [], np.arange(600) % 7 > 0
+    tokens = np.where(mask, LABELS, -100).reshape(100, 6)
+    padded = vo.calibrate(KEY, Q, apply_fn, X.reshape(100, 6, 3), tokens, mask=tokens >= 0)
+    assert traces == [(100, 6, 3)]
+    assert_close(padded, vo.calibrate(KEY, Q, linear, X[mask], LABELS[mask]), 1e-3)
+
+
+@pytest.mark.parametrize("seed", range(40))
+def test_the_search_finds_a_valley_in_few_passes_and_never_does_harm(seed):
+    rng, passes = np.random.default_rng(seed), []
+    width, level, slant = rng.uniform(-3, 3), rng.uniform(-2, 2), rng.uniform(-0.3, 0.3)
+
+    def valley(w, levels):
+        passes.append(w)
+        value = 0.02 * (w - width) ** 2 + 0.2 * np.cosh(levels - level - slant * (w - width))
+        return value + (np.nan if w > width + 1 else 0)
+
+    def rough(w, levels):
+        return np.sin(seed + 37 * w + 91 * levels)
+
+    found = search(valley, -4, 4)
+    assert len(passes) <= 12
+    assert valley(*found) < 0.2 + 0.005
+    assert rough(*search(rough, -4, 4)) <= rough(0, 0)
+
+
+def test_a_validation_set_without_a_mistake_is_warned_of():
+    with pytest.warns(UserWarning, match="limit of its range"):
+        vo.calibrate(KEY, Q, linear, X, X.argmax(1), num_samples=0)
+
+
+@pytest.mark.parametrize(
+    ("inputs", "labels", "options", "message"),
+    [
+        (X, LABELS[1:], {}, "600 inputs"),
+        (X, LABELS + 1, {}, r"must lie in 0\.\.2"),
+        (X, LABELS - 1, {}, "negative class"),
+        (X, 1.0 * LABELS, {}, "labels as integers"),
+        (X, X.astype(int) ** 2, {}, "cast the labels to float"),
+        (X, np.eye(3)[LABELS], {}, "one-hot"),
+        (X, LABELS.astype(str), {}, "hold text"),
+        (X, X * np.nan, {}, "NaN or infinity"),
+        (X, LABELS, {"mask": LABELS < 0}, "no labels"),
+        (X, LABELS, {"mask": LABELS}, "a boolean for each"),
+        (X * np.nan, LABELS, {"num_samples": 0}, "not finite at any width"),
+    ],
+)
+def test_bad_input_is_explained(inputs, labels, options, message):
+    with pytest.raises((ValueError, TypeError), match=message):
+        vo.calibrate(KEY, Q, linear, inputs, labels, **options)

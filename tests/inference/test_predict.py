@@ -1,0 +1,90 @@
+"""`predict` against a Python loop over draws."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from scipy import special
+
+import vogn_optax as vo
+from tests.dense import random_gaussian
+from tests.oracles import assert_close, normal
+
+KEY = jax.random.key(0)
+X = normal(0, 8, 3)
+Q = vo.Gaussian({"w": normal(1, 3, 4)}, {"w": jnp.full((3, 4), 0.5)})
+
+
+def network(params, x, gain=3.0):
+    return gain * jnp.tanh(x @ params["w"])
+
+
+def draws(q, indices):
+    return np.stack([vo.sample(jax.random.fold_in(KEY, index), q)["w"] for index in indices])
+
+
+def reduced(outputs, average):
+    log_probs = np.log(special.softmax(outputs, -1).mean(0))
+    return {None: outputs, "outputs": outputs.mean(0), "softmax": log_probs}[average]
+
+
+@pytest.mark.parametrize(("average", "batch_size"), [(None, 3), ("softmax", 5), ("outputs", 9)])
+def test_an_ensemble_in_batches(average, batch_size):
+    other = random_gaussian(0, {"w": (3, 4)}, 2)
+    weights = np.concatenate([draws(Q, range(3)), draws(other, range(3, 6))])
+    predict = vo.predict(network, 3, batch_size=batch_size, average=average)
+    expected = reduced(2 * np.tanh(np.asarray(X) @ weights), average)
+    assert_close(predict(KEY, [Q, other], X, gain=jnp.array(2.0)), expected)
+
+
+@pytest.mark.skipif(jax.device_count() < 8, reason="needs eight devices")
+@pytest.mark.parametrize("average", ["softmax", "outputs"])
+def test_the_average_on_a_mesh(average):
+    options = {"mesh": jax.make_mesh((2, 2), ("data", "sample")), "sample_axis": "sample"}
+    predict = vo.predict(network, 4, batch_size=3, average=average, **options)
+    expected = reduced(2 * np.tanh(np.asarray(X) @ draws(Q, range(4))), average)
+    assert_close(predict(KEY, Q, X, gain=jnp.array(2.0)), expected)
+
+
+def test_the_linearised_network_is_its_tangent_at_the_mean():
+    predict = vo.predict(lambda p, x: (network(p, x), x.argmax(1)), 3, linearize=True)
+    at_mean = np.tanh(X @ Q.mean["w"])
+    expected = 3 * (at_mean + (1 - at_mean**2) * (X @ (draws(Q, range(3)) - Q.mean["w"])))
+    assert_close(predict(KEY, Q, X), (expected, np.stack([X.argmax(1)] * 3)))
+
+
+def test_it_compiles_once_and_flags_stay_python_values():
+    def apply_fn(params, x, mode, *, train):
+        traces.append((mode, train))
+        return network(params, x)
+
+    traces, predict = [], vo.predict(apply_fn, 2, batch_size=3, average="outputs")
+    for x, train in [(X, False), (np.asarray(X) + 1, False), (X, True)]:
+        predict(KEY, [Q, Q], x, "eval", train=train)
+    assert traces == [("eval", False), ("eval", True)]
+
+
+@pytest.mark.parametrize("batch_size", [None, 1000])
+def test_the_average_of_a_hundred_million_logits_fits_in_two_gibibytes(batch_size):
+    weights, x = (jax.ShapeDtypeStruct(s, jnp.float32) for s in [(64, 1000), (100_000, 64)])
+    predict = vo.predict(lambda w, x: x @ w, 100, batch_size=batch_size, average="softmax")
+    used = jax.jit(predict).lower(KEY, vo.Gaussian(weights, weights), x).compile().memory_analysis()
+    total = used.temp_size_in_bytes + used.output_size_in_bytes + used.argument_size_in_bytes
+    assert total < 2 * 2**30
+
+
+@pytest.mark.parametrize(
+    ("apply_fn", "options", "arguments", "message"),
+    [
+        (network, {"average": True}, (Q, X), "average must be"),
+        (network, {"batch_size": 0}, (Q, X), "batch_size must be 1 or more"),
+        (network, {"batch_size": 2}, (Q, X, X[0]), "by keyword"),
+        (network, {}, ([Q, Q.mean], X), "must be a Gaussian"),
+        (network, {}, ([], X), "must be a Gaussian"),
+        (lambda p, x: x.sum(), {"batch_size": 2}, (Q, X), "a row for each input"),
+        (lambda p, x: x[:, :1], {"average": "softmax"}, (Q, X), "two classes or more"),
+    ],
+)
+def test_bad_input_is_explained(apply_fn, options, arguments, message):
+    with pytest.raises((ValueError, TypeError), match=message):
+        vo.predict(apply_fn, 2, **options)(KEY, *arguments)

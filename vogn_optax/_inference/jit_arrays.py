@@ -1,0 +1,47 @@
+"""`jax.jit` for arguments that mix arrays with flags, strings and functions."""
+
+from collections.abc import Callable, Hashable
+from typing import Any
+
+import jax
+import numpy as np
+
+
+@jax.tree_util.register_static
+class _Static:
+    """A value that is compared by equality if it can be hashed, and else by identity."""
+
+    def __init__(self, value: Any):
+        self.value = value
+        try:
+            hash(value)
+            self._key: Hashable = type(value), value
+        except TypeError:
+            self._key = id(value)
+
+    def __hash__(self) -> int:
+        return hash(self._key)
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, _Static) and self._key == other._key
+
+
+def jit_arrays(fn: Callable[..., Any]) -> Callable[..., Any]:
+    """`fn`, compiled once for each value of the leaves of its arguments that are not arrays."""
+
+    @jax.jit
+    def compiled(leaves: list[Any], structure: _Static) -> Any:
+        values = [leaf.value if isinstance(leaf, _Static) else leaf for leaf in leaves]
+        return fn(*jax.tree.unflatten(structure.value, values))
+
+    def call(*args: Any) -> Any:
+        leaves, structure = jax.tree.flatten(args)
+        return compiled([x if is_array(x) else _Static(x) for x in leaves], _Static(structure))
+
+    return call
+
+
+def is_array(value: Any) -> bool:
+    """Whether `value` is an array that JAX can trace."""
+    is_numpy = isinstance(value, np.ndarray | np.generic) and value.dtype.kind not in "OSTU"
+    return is_numpy or isinstance(value, jax.Array)

@@ -1,0 +1,191 @@
+"""The loops of a prediction: over posteriors, devices, draws and batches of inputs."""
+
+import dataclasses
+import functools
+import math
+from collections.abc import Callable, Sequence
+from typing import Any, Literal
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jax.sharding import AbstractMesh, Mesh, PartitionSpec
+
+from vogn_optax._distributions.operations import sample
+from vogn_optax._distributions.protocol import Distribution, gaussian_leaves, is_distribution
+from vogn_optax._inference.jit_arrays import is_array, jit_arrays
+from vogn_optax._util.checks import check_count, typed_key
+from vogn_optax._util.devices import (
+    AxisName,
+    axis_tuple,
+    cast_to_varying,
+    data_axes,
+    even_share,
+    shard_over,
+)
+from vogn_optax._util.trees import Tree, by_path, describe, widen
+
+Posteriors = Distribution | Sequence[Distribution]
+# evaluate(params, mean, *inputs). It is a pytree, such as a `Partial`, whose arrays are traced.
+Evaluate = Callable[..., Tree]
+
+
+@dataclasses.dataclass(frozen=True)
+class Loops:
+    """How a prediction is run. The fields are those of `predict`, but for `reduce`.
+
+    Attributes:
+        reduce: "stack" keeps every draw's outputs, "mean" averages them, and "log_mean" averages
+            the numbers whose logarithms they are.
+    """
+
+    num_samples: int
+    reduce: Literal["stack", "mean", "log_mean"]
+    batch_size: int | None = None
+    mesh: Mesh | AbstractMesh | None = None
+    sample_axis: AxisName = None
+
+    def __post_init__(self) -> None:
+        check_count("num_samples", self.num_samples, 0)
+        if self.batch_size is not None:
+            check_count("batch_size", self.batch_size, 1)
+        data_axes(self.mesh, self.sample_axis)
+
+    def compile(self) -> Callable[[Evaluate, Any, Posteriors, tuple[Any, ...]], Tree]:
+        """`fn(evaluate, key, q, inputs)`, with a cache of compilations of its own."""
+        one_posterior = jit_arrays(self._over_devices)
+
+        def run(evaluate: Evaluate, key: Any, q: Posteriors, inputs: tuple[Any, ...]) -> Tree:
+            key, count = typed_key(key), max(self.num_samples, 1)
+            results = (
+                one_posterior(evaluate, key, member, inputs, jnp.int32(index * count))
+                for index, member in enumerate(members(q))
+            )
+            if is_distribution(q):
+                return next(results)
+            if self.reduce == "stack":
+                return jax.tree.map(lambda *parts: jnp.concatenate(parts), *results)
+            return self._divided(functools.reduce(self._sum, results), len(members(q)))
+
+        return run
+
+    def _over_devices(
+        self, evaluate: Evaluate, key: jax.Array, q: Distribution, inputs: Tree, first: jax.Array
+    ) -> Tree:
+        mesh, count = self.mesh, max(self.num_samples, 1)
+        q = jax.tree.map(jnp.asarray, q)
+        if mesh is None:
+            return self._over_draws(evaluate, key, q, inputs, first, count)
+        sample_axes, input_axes = axis_tuple(self.sample_axis), data_axes(mesh, self.sample_axis)
+        share = even_share("num_samples", count, mesh, sample_axes)
+        if input_axes:
+            even_share("The number of inputs", count_inputs(inputs), mesh, input_axes)
+
+        def local(whole: Tree, split: Tree) -> Tree:
+            evaluate, key, q, unsplit, first = whole
+            first += lax.axis_index(sample_axes) * share if sample_axes else 0
+            result = self._over_draws(evaluate, key, q, split or unsplit, first, share)
+            return result if self.reduce == "stack" else jax.tree.map(lambda x: x[None], result)
+
+        unsplit, split = ((), inputs) if input_axes else (inputs, ())
+        spec = PartitionSpec(sample_axes or None, *([input_axes] if input_axes else []))
+        result = shard_over(
+            mesh, local, (evaluate, key, q, unsplit, first), split, input_axes, spec
+        )
+        if self.reduce == "stack":
+            return result
+        total = jnp.sum if self.reduce == "mean" else jax.nn.logsumexp
+        return self._divided(jax.tree.map(lambda x: total(x, 0), result), count // share)
+
+    def _over_draws(
+        self,
+        evaluate: Evaluate,
+        key: jax.Array,
+        q: Distribution,
+        inputs: Tree,
+        first: jax.Array,
+        count: int,
+    ) -> Tree:
+        def one(index: jax.Array) -> Tree:
+            params = sample(jax.random.fold_in(key, index), q) if self.num_samples else q.mean
+            return _in_batches(
+                lambda *part: evaluate(params, q.mean, *part), inputs, self.batch_size
+            )
+
+        indices = first + jnp.arange(count, dtype=jnp.int32)
+        if self.reduce == "stack":
+            return lax.map(one, indices)
+        # The loop reuses the trace that gives the shapes.
+        term = jax.jit(lambda index: jax.tree.map(widen, one(index)))
+        nothing = _filled(term.eval_shape(first), 0 if self.reduce == "mean" else -jnp.inf)
+        total, _ = lax.scan(lambda total, i: (self._sum(total, term(i)), None), nothing, indices)
+        return self._divided(total, count)
+
+    def _sum(self, first: Tree, second: Tree) -> Tree:
+        return jax.tree.map(jnp.add if self.reduce == "mean" else jnp.logaddexp, first, second)
+
+    def _divided(self, total: Tree, count: int) -> Tree:
+        is_log = self.reduce == "log_mean"
+        return jax.tree.map(lambda x: x - math.log(count) if is_log else x / count, total)
+
+
+def members(q: Posteriors) -> list[Distribution]:
+    """One posterior or an ensemble of them, as a checked list."""
+    is_ensemble = isinstance(q, list | tuple) and any(map(is_distribution, q))
+    found: Any = list(q) if is_ensemble else [q]  # type: ignore[arg-type]
+    for member in found:
+        gaussian_leaves(member)
+    return found
+
+
+def count_inputs(inputs: Tree) -> int:
+    """The length of the first axis, which all the arrays among `inputs` must share."""
+    shapes = {path: leaf.shape for path, leaf in by_path(inputs).items() if is_array(leaf)}
+    lengths = {shape[:1] for shape in shapes.values()}
+    if len(lengths) != 1 or () in lengths:
+        raise ValueError(
+            "The inputs are split along their first axis, so they must be arrays that share it; "
+            f"got the shapes {list(shapes.values())}. Pass what all inputs share by keyword."
+        )
+    return lengths.pop()[0]
+
+
+def _in_batches(fn: Callable[..., Tree], inputs: Tree, size: int | None) -> Tree:
+    """`fn(*inputs)`, computed `size` inputs at a time."""
+    if size is None or size >= (count := count_inputs(inputs)):
+        return fn(*inputs)
+
+    @jax.jit
+    def part(start: jax.Array) -> Tree:
+        def cut(leaf: Any) -> Any:
+            return lax.dynamic_slice_in_dim(leaf, start, size) if is_array(leaf) else leaf
+
+        return fn(*jax.tree.map(cut, inputs))
+
+    def store(whole: Tree, start: jax.Array) -> tuple[Tree, None]:
+        write = functools.partial(lax.dynamic_update_slice_in_dim, start_index=start, axis=0)
+        return jax.tree.map(write, whole, part(start)), None
+
+    shapes = part.eval_shape(jnp.int32(0))
+    for path, leaf in by_path(shapes).items():
+        if leaf.shape[:1] != (size,):
+            raise ValueError(
+                f"With batch_size, every output needs a row for each input, but the output "
+                f"{describe(path)} has shape {leaf.shape} for {size} inputs. Broadcast it."
+            )
+    # The last batch overlaps the one before it, so that all have one shape and none is padded.
+    starts = jnp.minimum(jnp.arange(0, count, size, dtype=jnp.int32), count - size)
+    return lax.scan(store, _filled(shapes, 0, rows=count), starts)[0]
+
+
+def _filled(shapes: Tree, value: float, rows: int | None = None) -> Tree:
+    """Arrays of the types in `shapes`, to start a loop with. `rows` replaces their first length."""
+
+    def fill(kind: jax.ShapeDtypeStruct) -> jax.Array:
+        aval = jax.typeof(kind)
+        shape = aval.shape if rows is None else (rows, *aval.shape[1:])
+        sharding = aval.sharding if aval.sharding.mesh.explicit_axes else None
+        array = jnp.zeros(shape, aval.dtype, out_sharding=sharding) + jnp.asarray(value, aval.dtype)
+        return cast_to_varying(array, aval.manual_axis_type.varying)
+
+    return jax.tree.map(fill, shapes)
