@@ -12,8 +12,8 @@ Examples:
     >>> vo.equinox.check_loss(loss_fn, model, batch)
     >>> step = vo.equinox.make_train_step(loss_fn, tx)
     >>> model, opt_state, loss = step(jax.random.key(1), model, opt_state, batch)
-    >>> loss.shape
-    ()
+    >>> vo.equinox.predict(jax.random.key(2), model, opt_state, batch[0], num_samples=5).shape
+    (5, 4)
 """
 
 from collections.abc import Callable
@@ -24,7 +24,10 @@ import jax
 import jax.numpy as jnp
 import optax
 from jax.sharding import AbstractMesh, Mesh
+from jax.tree_util import Partial
 
+from vogn_optax._inference.posterior import posterior
+from vogn_optax._inference.predict import predict_once
 from vogn_optax._moments.examples import BATCH_AXIS
 from vogn_optax._training.adapter import Axes, Parts, check_model, model_estimator
 from vogn_optax._training.compiled import check_numeric
@@ -32,7 +35,7 @@ from vogn_optax._training.step import optax_update, take_step
 from vogn_optax._util.devices import AxisName, axis_tuple
 from vogn_optax._util.trees import Tree
 
-__all__ = ["batch_norm_mask", "check_loss", "make_train_step"]
+__all__ = ["apply_fn", "batch_norm_mask", "check_loss", "make_train_step", "predict"]
 
 
 def make_train_step(
@@ -117,6 +120,59 @@ def make_train_step(
         return eqx.combine(params, rest), opt_state, result, *(() if state is None else (state,))
 
     return step
+
+
+def predict(
+    key: Any,
+    model: Tree,
+    opt_state: Tree,
+    /,
+    *inputs: Any,
+    state: eqx.nn.State | None = None,
+    wrt: Any = eqx.is_inexact_array,
+    q: Any = None,
+    **options: Any,
+) -> Tree:
+    """Predicts under the model's posterior, in inference mode. It compiles once for each shape.
+
+    Args:
+        key: A random key.
+        model: The model, which takes one example.
+        opt_state: The state of its optimizer.
+        *inputs: The model's inputs, each with a leading batch axis.
+        state: As for `apply_fn`.
+        wrt: As for `make_train_step`.
+        q: A posterior to use instead of the current one, such as the one from `calibrate`.
+        **options: `num_samples` (32 by default), `temperature`, which divides the outputs, and the
+            keywords of `vogn_optax.predict`. Any other keyword goes to the model.
+
+    Returns:
+        The model's outputs with a leading sample axis, or their average with `average=`.
+    """
+    q = posterior(opt_state, eqx.filter(model, wrt)) if q is None else q
+    return predict_once(key, q, apply_fn(model, state=state, wrt=wrt), inputs, **options)
+
+
+def apply_fn(
+    model: Tree,
+    /,
+    *,
+    state: eqx.nn.State | None = None,
+    wrt: Any = eqx.is_inexact_array,
+    **keywords: Any,
+) -> Callable[..., Tree]:
+    """The model as `fn(params, *inputs)`, for `vogn_optax.calibrate` and `vogn_optax.predict`.
+
+    It maps the model over the inputs' first axis, in `eqx.nn.inference_mode`.
+
+    Args:
+        model: The model, whose present frozen weights the function keeps.
+        state: The model's state, if it has one. The model is then called as
+            `outputs, state = model(*inputs, state)`.
+        wrt: As for `make_train_step`. `params` is like `eqx.filter(model, wrt)`.
+        **keywords: Keywords for every call of the model, such as `key=None`.
+    """
+    return Partial(_evaluate, eqx.filter(model, wrt, inverse=True), state, **keywords)
 
 
 def batch_norm_mask(model: Tree, *, wrt: Any = eqx.is_inexact_array) -> Tree:
@@ -204,6 +260,17 @@ def _parts(
         return result[:2] if has_aux else result[0], result[-1]
 
     return Parts(run, params, state, (rest, args))
+
+
+def _evaluate(rest: Tree, state: Any, params: Tree, /, *inputs: Any, **keywords: Any) -> Tree:
+    model = eqx.nn.inference_mode(eqx.combine(params, rest))
+
+    def one(*example: Any) -> Tree:
+        if state is None:
+            return model(*example, **keywords)
+        return model(*example, jax.tree.map(lambda x: x, state), **keywords)[0]
+
+    return eqx.filter_vmap(one)(*inputs)
 
 
 def _with_axes(tree: Tree, axes: Axes) -> Tree:

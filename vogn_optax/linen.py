@@ -12,8 +12,8 @@ Examples:
     >>> loss_fn = lambda model, batch: jnp.mean((model(batch[0]) - batch[1]) ** 2) / 2
     >>> vo.linen.check_loss(loss_fn, state, batch)
     >>> state, loss = vo.linen.make_train_step(loss_fn)(jax.random.key(1), state, batch)
-    >>> int(state.step)
-    1
+    >>> vo.linen.predict(jax.random.key(2), state, batch[0], num_samples=5).shape
+    (5, 4, 1)
 """
 
 from collections.abc import Callable, Mapping
@@ -26,9 +26,11 @@ from flax import struct
 from flax.linen.fp8_ops import OVERWRITE_WITH_GRADIENT
 from flax.training import train_state
 from jax.sharding import AbstractMesh, Mesh
+from jax.tree_util import Partial
 
 from vogn_optax._distributions.operations import sample
 from vogn_optax._inference.posterior import posterior
+from vogn_optax._inference.predict import predict_once
 from vogn_optax._moments.api import Moments
 from vogn_optax._moments.examples import BATCH_AXIS
 from vogn_optax._training.adapter import (
@@ -41,14 +43,22 @@ from vogn_optax._training.adapter import (
     over_examples,
 )
 from vogn_optax._training.compiled import CompiledStep
-from vogn_optax._training.flax_batch_norm import batch_norm_over, beside_statistics
+from vogn_optax._training.flax_modes import batch_norm_over, beside_statistics, evaluation_mode
 from vogn_optax._training.linen_model import LinenModel
 from vogn_optax._training.model_state import in_dtypes_of
 from vogn_optax._training.step import take_step
 from vogn_optax._util.devices import AxisName, axis_tuple
 from vogn_optax._util.trees import Tree, by_path
 
-__all__ = ["TrainState", "batch_norm_mask", "check_loss", "make_train_step", "per_example"]
+__all__ = [
+    "TrainState",
+    "apply_fn",
+    "batch_norm_mask",
+    "check_loss",
+    "make_train_step",
+    "per_example",
+    "predict",
+]
 
 
 class TrainState(train_state.TrainState):
@@ -148,6 +158,38 @@ def make_train_step(
     return CompiledStep(jax.jit(step, donate_argnums=1 if donate else ()), batch_position=2)
 
 
+def predict(key: Any, state: TrainState, /, *inputs: Any, q: Any = None, **options: Any) -> Tree:
+    """Predicts under the state's posterior, in evaluation mode. It compiles once for each shape.
+
+    Args:
+        key: A random key.
+        state: The training state.
+        *inputs: The model's inputs. Give a flag of its own by keyword, as in `train=False`.
+        q: A posterior to use instead of the current one, such as the one from `calibrate`.
+        **options: `num_samples` (32 by default), `temperature`, which divides the outputs, and the
+            keywords of `vogn_optax.predict`. Any other keyword goes to the model.
+
+    Returns:
+        The model's outputs with a leading sample axis, or their average with `average=`.
+    """
+    model = apply_fn(state)
+    q = posterior(state.opt_state, state.params) if q is None else q
+    return predict_once(key, q, model, inputs, **options)
+
+
+def apply_fn(state: TrainState, /, **keywords: Any) -> Callable[..., Tree]:
+    """The model as `fn(params, *inputs)`, for `vogn_optax.calibrate` and `vogn_optax.predict`.
+
+    Flax's dropout is off and its BatchNorm uses the running statistics, whatever they are told.
+
+    Args:
+        state: The training state, whose present `variables` the function keeps.
+        **keywords: Keywords for every call of the model, such as `train=False`.
+    """
+    _check_state(state)
+    return Partial(_evaluate, state.apply_fn, state.variables, **keywords)
+
+
 def per_example(
     batched_loss_fn: Callable[..., Any], *, sync_axis: AxisName = None
 ) -> Callable[..., Any]:
@@ -232,6 +274,13 @@ def _split(loss_fn: Callable[..., Any], state: TrainState, args: tuple[Any, ...]
             return loss_fn(model, batch, *parts.constants), model.variables
 
     return Parts(run, state.params, state.variables, args)
+
+
+def _evaluate(
+    apply: Callable[..., Any], variables: Tree, params: Tree, /, *inputs: Any, **keywords: Any
+) -> Tree:
+    with evaluation_mode():
+        return apply({"params": params, **variables}, *inputs, **keywords)
 
 
 def _check_state(state: TrainState) -> None:

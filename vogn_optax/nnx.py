@@ -10,8 +10,8 @@ Examples:
     >>> loss_fn = lambda model, batch: jnp.mean((model(batch[0]) - batch[1]) ** 2) / 2
     >>> vo.nnx.check_loss(loss_fn, model, batch)
     >>> loss = vo.nnx.make_train_step(loss_fn)(jax.random.key(1), model, optimizer, batch)
-    >>> int(optimizer.step[...])
-    1
+    >>> vo.nnx.predict(jax.random.key(2), model, optimizer, batch[0], num_samples=5).shape
+    (5, 4, 1)
 """
 
 import functools
@@ -22,16 +22,19 @@ import jax
 import jax.numpy as jnp
 from flax import nnx
 from jax.sharding import AbstractMesh, Mesh
+from jax.tree_util import Partial
 
+from vogn_optax._inference.posterior import posterior
+from vogn_optax._inference.predict import predict_once
 from vogn_optax._moments.api import Moments
 from vogn_optax._training.adapter import Axes, Parts, check_model, model_estimator
 from vogn_optax._training.compiled import CompiledStep
-from vogn_optax._training.flax_batch_norm import batch_norm_over, beside_statistics
+from vogn_optax._training.flax_modes import batch_norm_over, beside_statistics, evaluation_mode
 from vogn_optax._training.step import take_step
 from vogn_optax._util.devices import AxisName
 from vogn_optax._util.trees import Tree, by_path, unflatten_like
 
-__all__ = ["batch_norm_mask", "check_loss", "make_train_step"]
+__all__ = ["apply_fn", "batch_norm_mask", "check_loss", "make_train_step", "predict"]
 
 # Weights that are not trained stay as they are, and so do random streams.
 _CONSTANT = (nnx.Param, nnx.RngState)
@@ -107,6 +110,50 @@ def make_train_step(
     return CompiledStep(jitted, batch_position=3, call=_jit_around_constants(step, donate))
 
 
+def predict(
+    key: Any,
+    model: nnx.Module,
+    optimizer: nnx.Optimizer,
+    /,
+    *inputs: Any,
+    q: Any = None,
+    **options: Any,
+) -> Tree:
+    """Predicts under the model's posterior, in evaluation mode. It compiles once for each shape.
+
+    Args:
+        key: A random key.
+        model: The model. It is not changed, and stays in the mode that it is in.
+        optimizer: Its optimizer.
+        *inputs: The model's inputs.
+        q: A posterior to use instead of the current one, such as the one from `calibrate`.
+        **options: `num_samples` (32 by default), `temperature`, which divides the outputs, and the
+            keywords of `vogn_optax.predict`. Any other keyword goes to the model.
+
+    Returns:
+        The model's outputs with a leading sample axis, or their average with `average=`.
+    """
+    _check_optimizer(optimizer)
+    q = posterior(optimizer.opt_state, nnx.state(model, optimizer.wrt)) if q is None else q
+    return predict_once(key, q, apply_fn(model, wrt=optimizer.wrt), inputs, **options)
+
+
+def apply_fn(
+    model: nnx.Module, /, *, wrt: nnx.filterlib.Filter = nnx.Param, **keywords: Any
+) -> Callable[..., Tree]:
+    """The model as `fn(params, *inputs)`, for `vogn_optax.calibrate` and `vogn_optax.predict`.
+
+    It runs a copy of the model, after `eval()`.
+
+    Args:
+        model: The model, whose present running statistics and frozen weights the function keeps.
+        wrt: The filter that `nnx.Optimizer` is given. `params` is like `nnx.state(model, wrt)`.
+        **keywords: Keywords for every call of the model.
+    """
+    graph, *states = nnx.split(model, wrt, ...)
+    return Partial(_evaluate, graph, jax.tree.map(lambda x: x, states[1]), **keywords)
+
+
 def batch_norm_mask(model: nnx.Module, *, wrt: nnx.filterlib.Filter = nnx.Param) -> Tree:
     """The `deterministic` mask that leaves BatchNorm's scale and bias without prior or noise.
 
@@ -158,10 +205,10 @@ def check_loss(
 def _split(
     loss_fn: Callable[..., Any], model: nnx.Module, wrt: nnx.filterlib.Filter, args: tuple[Any, ...]
 ) -> Parts:
-    graph, params, keys, frozen, state = nnx.split(model, wrt, nnx.RngKey, _CONSTANT, ...)
-    args_graph, args_keys, args_fixed, args_state, args_arrays = nnx.split(
-        args, nnx.RngKey, _CONSTANT, nnx.Variable, ...
-    )
+    graph, *states = nnx.split(model, wrt, nnx.RngKey, _CONSTANT, ...)
+    params, keys, frozen, state = states
+    args_graph, *states = nnx.split(args, nnx.RngKey, _CONSTANT, nnx.Variable, ...)
+    args_keys, args_fixed, args_state, args_arrays = states
 
     def run(parts: Parts, batch: Tree, key: jax.Array, axes: Axes) -> tuple[Any, Tree]:
         streams, frozen, args_constants = parts.constants
@@ -174,6 +221,12 @@ def _split(
 
     constants = (keys, args_keys), frozen, (args_fixed, args_arrays)
     return Parts(run, params, {"model": state, "args": args_state}, constants)
+
+
+def _evaluate(graph: Any, rest: Tree, params: Tree, /, *inputs: Any, **keywords: Any) -> Tree:
+    model = nnx.merge(graph, params, rest, copy=True)
+    with evaluation_mode(model):
+        return model(*inputs, **keywords)
 
 
 def _jit_around_constants(step: Callable[..., Any], donate: bool) -> Callable[..., Any]:

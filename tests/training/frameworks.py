@@ -81,6 +81,10 @@ class Linen:
     def check(self, *args):
         vo.linen.check_loss(self.loss_fn, self.state, *args)
 
+    def predict(self, *args, **options):
+        return vo.linen.predict(KEY, self.state, *args, **options)
+
+    apply_fn = property(lambda self: vo.linen.apply_fn(self.state, train=False))
     params = property(lambda self: self.state.params)
     opt_state = property(lambda self: self.state.opt_state)
     statistics = property(lambda self: jax.tree.leaves(self.state.variables))
@@ -114,6 +118,12 @@ class Nnx:
     def check(self, *args):
         vo.nnx.check_loss(self.loss_fn, self.model, *args)
 
+    def predict(self, *args, **options):
+        outputs = vo.nnx.predict(KEY, self.model, self.optimizer, *args, **options)
+        assert not self.model.b.use_running_average
+        return outputs
+
+    apply_fn = property(lambda self: vo.nnx.apply_fn(self.model))
     params = property(lambda self: nnx.state(self.model, nnx.Param))
     opt_state = property(lambda self: nnx.as_pure(self.optimizer.opt_state))
     statistics = property(lambda self: jax.tree.leaves(nnx.state(self.model, nnx.BatchStat)))
@@ -159,6 +169,12 @@ class Equinox:
     def check(self, *args):
         vo.equinox.check_loss(self.loss_fn, self.model, *args, state=self.state)
 
+    def predict(self, *args, **options):
+        return vo.equinox.predict(
+            KEY, self.model, self.opt_state, *args, state=self.state, **options
+        )
+
+    apply_fn = property(lambda self: vo.equinox.apply_fn(self.model, state=self.state))
     params = property(lambda self: eqx.filter(self.model, eqx.is_inexact_array))
     statistics = property(lambda self: list(self.state.get(self.model.b.batch_state_index)))
 

@@ -52,7 +52,7 @@ def test_moments_arguments_statistics_aux_and_donation(framework):
 
 
 @every_framework
-def test_a_correlated_posterior_gets_its_curvature_in_its_basis(framework):
+def test_a_correlated_posterior_is_trained_in_its_basis_and_predicts(framework, caplog):
     trainer = framework(recording(vo.vogn(1e-3, 8, rank=2)), num_samples=0, donate=True)
     for _ in range(30):
         trainer.step(BATCH)
@@ -64,6 +64,21 @@ def test_a_correlated_posterior_gets_its_curvature_in_its_basis(framework):
         assert not np.allclose(matrix, np.diag(np.diag(matrix)))
         rotated = grads[index].reshape(8, -1) @ matrix
         assert_close(trainer.opt_state[0][1][index].ravel(), np.mean(rotated**2, 0), 1e-4)
+
+    # Equinox divides its running statistics by the weight that the 31 batches have in them.
+    mean, variance = np.array(trainer.statistics) / (1 - 0.9**31 * (framework is Equinox))
+
+    def network(params, x):
+        first, bias, scale, last = jax.tree.leaves(params)
+        return jnp.tanh((x @ first - mean) / np.sqrt(variance + 1e-5) * scale + bias) @ last
+
+    q, x = vo.posterior(trainer.opt_state, trainer.params), BATCH[0]
+    assert_close(jax.jit(trainer.apply_fn)(q.mean, x), jax.jit(network)(q.mean, x))
+    expected = vo.predict(network, 2)(KEY, q, x) / 2
+    assert_close(trainer.predict(x, num_samples=2, temperature=2.0, batch_size=3), expected)
+    with jax.log_compiles():
+        trainer.predict(x, q=q, num_samples=2, temperature=3.0, batch_size=3)
+    assert "Compiling" not in caplog.text
 
 
 @pytest.mark.skipif(jax.device_count() < 8, reason="needs eight devices")

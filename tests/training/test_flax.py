@@ -173,3 +173,25 @@ def test_other_kinds_of_state_and_optimizer_are_explained():
         vo.linen.make_train_step(loss_fn)(KEY, state, BATCH)
     with pytest.raises(TypeError, match=r"must be an nnx\.Optimizer"):
         vo.nnx.make_train_step(loss_fn)(KEY, Nnx(), (), BATCH)
+
+
+def test_prediction_turns_dropout_off_however_it_was_turned_on():
+    class Noisy(nn.Module):
+        @nn.compact
+        def __call__(self, x, train):
+            x = nn.Dropout(0.5)(nn.Dense(2)(x), not train)
+            x = nn.jit(nn.Dropout)(0.5, deterministic=not train)(x)
+            attention = nn.MultiHeadAttention(1, dropout_rate=0.5)
+            return attention(x, deterministic=not train)
+
+    class Bridged(nn.Module):
+        @nn.compact
+        def __call__(self, x, train=True):
+            x = Noisy()(x, train)
+            return nnx.bridge.to_linen(nnx.Dropout, 0.5, deterministic=not train)(x)
+
+    keys = {"params": KEY, "dropout": KEY}
+    params = jax.jit(Bridged().init, static_argnums=2)(keys, BATCH[0], False)["params"]
+    state = vo.linen.TrainState.create(apply_fn=Bridged().apply, params=params, tx=RECORDER)
+    expected = jax.jit(lambda p: state.apply_fn({"params": p}, BATCH[0], False))(params)
+    assert_close(vo.linen.predict(KEY, state, BATCH[0], num_samples=0)[0], expected)

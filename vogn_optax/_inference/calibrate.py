@@ -71,7 +71,7 @@ def calibrate(
     data = jax.device_put((np.where(counted, labels, labels.dtype.type(0)), counted))
     if is_regression:
         score = Partial(_regression_scores)
-        counted = counted.reshape(len(labels), -1).any(1)
+        counted = counted.reshape(len(labels), -1).max(1)
     else:
         score = Partial(_classification_scores, int(labels[counted].max()))
 
@@ -144,20 +144,21 @@ def _regression_scores(
 ) -> jax.Array:
     is_pair = isinstance(outputs, tuple | list) and len(outputs) == 2
     means, noise = outputs if is_pair else (outputs, 1.0)
-    if getattr(means, "shape", None) != targets.shape:
+    noise = widen(noise)
+    if not isinstance(means, jax.Array) or means.shape != targets.shape:
         raise ValueError(
             f"For float labels, apply_fn must give means of their shape, {targets.shape}, got "
             f"{getattr(means, 'shape', type(means).__name__)}. Reshape one of them. For "
             "classification, give the labels as integers."
         )
-    if jnp.size(noise) > 1 and (
+    if noise.size > 1 and (
         noise.ndim != means.ndim or jnp.broadcast_shapes(noise.shape, means.shape) != means.shape
     ):
         raise ValueError(
             f"The noise from apply_fn must be a number or have the axes of the means, "
             f"{means.shape}, got {noise.shape}. Reshape it."
         )
-    densities = jax.scipy.stats.norm.logpdf(widen(targets), widen(means), level * widen(noise))
+    densities = jax.scipy.stats.norm.logpdf(widen(targets), widen(means), level * noise)
     return jnp.where(counted, densities, 0).reshape(len(targets), -1).sum(1)
 
 

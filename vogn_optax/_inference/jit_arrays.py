@@ -1,6 +1,6 @@
 """`jax.jit` for arguments that mix arrays with flags, strings and functions."""
 
-from collections.abc import Callable, Hashable
+from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -15,7 +15,7 @@ class _Static:
         self.value = value
         try:
             hash(value)
-            self._key: Hashable = type(value), value
+            self._key: Any = type(value), value
         except TypeError:
             self._key = id(value)
 

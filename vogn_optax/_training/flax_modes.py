@@ -1,7 +1,8 @@
-"""Makes Flax's BatchNorm average over named axes, in linen, in NNX, and across their bridge."""
+"""Changes how Flax's layers behave for a while, in linen, in NNX, and across their bridge."""
 
 import contextlib
 import functools
+import inspect
 from collections.abc import Callable, Iterator, Set
 from typing import Any
 
@@ -13,8 +14,14 @@ from vogn_optax._util.devices import axis_tuple
 from vogn_optax._util.trees import Path, Tree, by_path, unflatten_like
 
 # Part of the key of every cache of traces. Without it `nn.jit`, or `jax.jit` inside a loss, would
-# reuse a trace in which BatchNorm averaged over other axes or over none.
-_TRACED_AXES = jax.make_user_context(())
+# reuse a trace in which BatchNorm averaged over other axes, or in which dropout was still on.
+_MODE = jax.make_user_context(())
+
+_EVALUATION_FLAGS = {
+    nn.BatchNorm: "use_running_average",
+    nn.Dropout: "deterministic",
+    nn.MultiHeadDotProductAttention: "deterministic",
+}
 
 
 @contextlib.contextmanager
@@ -29,7 +36,8 @@ def batch_norm_over(axes: tuple[Any, ...], *nnx_copies: Any) -> Iterator[None]:
         return
 
     def intercept(call: Callable[..., Any], args: Any, kwargs: Any, context: Any) -> Any:
-        module, changes = context.module, {}
+        module = context.module
+        changes: dict[str, Any] = {}
         if context.method_name == "__call__" and isinstance(module, nn.BatchNorm):
             _refuse_mask(kwargs)
             changes["axis_name"] = _joined_axes(module, axes)
@@ -40,7 +48,38 @@ def batch_norm_over(axes: tuple[Any, ...], *nnx_copies: Any) -> Iterator[None]:
             return call(*args, **kwargs)
 
     _with_axes(nnx_copies, axes)
-    with _TRACED_AXES(axes), nn.intercept_methods(intercept):
+    with _MODE(axes), nn.intercept_methods(intercept):
+        yield
+
+
+@contextlib.contextmanager
+def evaluation_mode(*nnx_copies: Any) -> Iterator[None]:
+    """Inside this context, Flax's dropout is off and its BatchNorm uses its running statistics.
+
+    It reaches the same modules as `batch_norm_over`.
+    """
+
+    def intercept(call: Callable[..., Any], args: Any, kwargs: Any, context: Any) -> Any:
+        module = context.module
+        changes: dict[str, Any] = {}
+        flags = [flag for kind, flag in _EVALUATION_FLAGS.items() if isinstance(module, kind)]
+        if context.method_name == "__call__" and flags:
+            # The flag may be a field or an argument, and Flax refuses to have both.
+            bound = inspect.signature(context.orig_method).bind(*args, **kwargs)
+            if bound.arguments.get(flags[0]) is None:
+                changes[flags[0]] = True
+            else:
+                bound.arguments[flags[0]] = True
+                args, kwargs = bound.args, bound.kwargs
+        elif context.method_name == "__call__" and isinstance(module, nnx.bridge.ToLinen):
+            build = module.nnx_class
+            changes["nnx_class"] = lambda *a, **k: _evaluating(build(*a, **k))
+        with _replaced_fields(module, changes):
+            return call(*args, **kwargs)
+
+    for copy in nnx_copies:
+        _evaluating(copy)
+    with _MODE("evaluation"), nn.intercept_methods(intercept):
         yield
 
 
@@ -61,8 +100,14 @@ def _replaced_fields(module: nn.Module, changes: dict[str, Any]) -> Iterator[Non
         vars(module).update(originals)
 
 
+def _evaluating(model: nnx.Module) -> nnx.Module:
+    model.eval()
+    return model
+
+
 def _with_axes(node: Any, axes: tuple[Any, ...]) -> Any:
-    for norm in [part for _, part in nnx.iter_graph(node) if isinstance(part, nnx.BatchNorm)]:
+    norms: list[Any] = [part for _, part in nnx.iter_graph(node) if isinstance(part, nnx.BatchNorm)]
+    for norm in norms:
         norm.axis_name = _joined_axes(norm, axes)
         norm.__class__ = _refusing_masks(norm.__class__)
     return node
