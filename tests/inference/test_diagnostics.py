@@ -35,6 +35,7 @@ def expected(data, means, rate):
     return {
         "step_size": np.mean(rate / scale),
         "stddev_to_prior": np.mean(stddev / 0.5),
+        "prior_precision": 4.0,
         "noise_to_signal": np.linalg.norm(stddev) / np.linalg.norm(means),
         "data_share": np.mean(data / scale),
         "prior_share": np.mean(0.2 / scale),
@@ -125,3 +126,30 @@ def test_wrong_arguments_are_refused():
         vo.diagnostics(state, {"a": params["a"]})
     with pytest.raises(ValueError, match="learning_rate"):
         vo.diagnostics(state, params, -0.1)
+
+
+@pytest.mark.parametrize(
+    ("options", "square", "expected"),
+    [
+        ({}, 1.0, []),
+        ({"curvature_rate": 1e-3, "initial_curvature": 10.0}, 1.0, ["initial guess"]),
+        ({"damping": 10.0}, 1.0, ["damping dominates"]),
+        ({"damping": 0.0}, 1e-5, ["too small a scale"]),
+        ({}, 1e6, ["too large a scale"]),
+        ({"initial_curvature": 0.0, "damping": 0.0}, np.nan, ["1 of 1 steps were skipped"]),
+    ],
+)
+def test_findings_name_what_is_wrong_and_nothing_else(options, square, expected):
+    params = make_params()
+    tx = vo.vogn(0.1, 100, **{"curvature_rate": 1.0} | options)
+    squares = optax.tree.full_like(params, square)
+    _, state = tx.update(params, tx.init(params), params, curvature=squares)
+    found = vo.diagnostics(state, params, findings=True, per_leaf=True)["findings"]
+    assert len(found) == len(expected)
+    assert all(words in finding for words, finding in zip(expected, found, strict=True))
+
+
+def test_findings_cannot_be_traced():
+    params = make_params()
+    with pytest.raises(TypeError, match=r"outside jax\.jit"):
+        jax.jit(lambda s: vo.diagnostics(s, params, findings=True))(vo.vogn(0.1, 10).init(params))

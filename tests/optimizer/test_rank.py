@@ -1,5 +1,7 @@
 """The correlated update: its arithmetic, the directions that it finds, and its wrappers."""
 
+import re
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -254,8 +256,9 @@ def test_devices_share_one_basis_and_one_reduction(mapper, trained):
         batch = BATCH
         run = jax.jit(jax.shard_map(stacked, mesh=mesh, in_specs=P("data"), out_specs=P("data")))
     compiled = run.lower(batch).compile()
-    reductions = [line for line in compiled.as_text().splitlines() if " all-reduce(" in line]
-    assert sum("while/body" in line for line in reductions) == 1
+    # The sum of the examples' weights is a constant here, which XLA takes out of the loop.
+    reduced = re.findall(r" = (.*) all-reduce\(", compiled.as_text())
+    assert len([types for types in reduced if types != "f32[]"]) == 1
     copies = jax.device_get(compiled(batch))
     first, last = (jax.tree.map(lambda x, i=i: x[i], copies) for i in (0, 3))
     assert_identical(first, last)

@@ -6,6 +6,7 @@ import jax
 import jax.numpy as jnp
 import optax
 
+from vogn_optax._inference.findings import describe_findings
 from vogn_optax._optimizer.arguments import at_step
 from vogn_optax._optimizer.state import read
 from vogn_optax._optimizer.tree import find_states, match_leaves
@@ -23,6 +24,7 @@ def diagnostics(
     learning_rate: optax.ScalarOrSchedule | None = None,
     *,
     per_leaf: bool = False,
+    findings: bool = False,
 ) -> dict[str, Any]:
     """Scalars to log while tuning. It can be called inside `jax.jit`.
 
@@ -30,6 +32,7 @@ def diagnostics(
     |---|---|
     | `step_size` | mean of α / (s + δ̃ + γ): the learning rate of the equivalent momentum SGD |
     | `stddev_to_prior` | mean of σ over the prior's stddev |
+    | `prior_precision` | mean of the prior's precision, which `auto_vogn` learns for each leaf |
     | `noise_to_signal` | root mean square of σ over that of μ |
     | `data_share` | mean share of the precision that came from gradients |
     | `prior_share` | ... from the prior |
@@ -48,6 +51,8 @@ def diagnostics(
             hold. Without it there is no `step_size`.
         per_leaf: If True, each mean is a dict with one entry for each leaf that VOGN trains,
             keyed by its path, such as "Dense_0/kernel".
+        findings: If True, the key `findings` holds a list of what seems wrong, in words and each
+            with its remedy. That cannot be done inside `jax.jit`.
 
     Returns:
         A dict with the keys above.
@@ -70,13 +75,16 @@ def diagnostics(
             for name, fraction in _leaf_fractions(leaf, means[path], rate).items():
                 fractions.setdefault(name, {})[path] = fraction
 
-    report: dict[str, Any] = {}
-    for name, leaves in fractions.items():
-        if per_leaf:
-            report[name] = {"/".join(path): _pool(name, [part]) for path, part in leaves.items()}
-        else:
-            report[name] = _pool(name, list(leaves.values()))
+    report: dict[str, Any] = {
+        name: _pool(name, list(parts.values())) for name, parts in fractions.items()
+    }
     report["skipped_steps"] = jnp.max(jnp.stack([state.skipped for state in states]))
+    if findings:
+        leaves = [(leaf, means[path]) for state in states for path, leaf in state.leaves.items()]
+        report["findings"] = describe_findings(report, states[0].steps, leaves)
+    if per_leaf:
+        for name, parts in fractions.items():
+            report[name] = {"/".join(path): _pool(name, [part]) for path, part in parts.items()}
     return report
 
 
@@ -93,6 +101,7 @@ def _leaf_fractions(leaf: LeafState, mean: jax.Array, rate: Any) -> dict[str, Fr
     count = total(size)
     fractions = {
         "stddev_to_prior": (total(leaf.scale * jnp.sqrt(leaf.prior.along_basis)), count),
+        "prior_precision": (total(jnp.broadcast_to(leaf.prior.along_basis, scale.shape)), count),
         "noise_to_signal": (total(leaf.scale**2), total(jnp.asarray(mean, dtype) ** 2)),
         "data_share": (total((leaf.curvature - initial) / scale), count),
         "prior_share": (total(leaf.decay / scale), count),
