@@ -161,9 +161,18 @@ def test_rank_zero_is_the_diagonal_optimizer():
     assert isinstance(vo.posterior(vogn(0).init(PARAMS), PARAMS), vo.Gaussian)
 
 
-def test_a_deterministic_leaf_gets_no_basis():
-    tx = vogn(deterministic={"w": False, "b": True})
-    assert list(vo.posterior(tx.init(PARAMS), PARAMS).basis) == ["/w"]
+def test_deterministic_leaves_and_minor_vectors_get_no_basis():
+    params = {
+        "w": jnp.ones((20, 20)),
+        "bias": jnp.ones(4),
+        "column": jnp.ones((4, 1)),
+        "norm": jnp.ones(40),
+    }
+    tx = vogn(deterministic={name: name == "norm" for name in params})
+    assert list(jax.eval_shape(vo.posterior, jax.eval_shape(tx.init, params), params).basis) == [
+        "/column",
+        "/w",
+    ]
 
 
 @pytest.fixture(scope="module")

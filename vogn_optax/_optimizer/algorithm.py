@@ -17,6 +17,10 @@ from vogn_optax._optimizer.update import Rates, take_step
 from vogn_optax._util.checks import check_number
 from vogn_optax._util.trees import Tree, by_path, check_real, is_traced, unflatten_like, wide_dtype
 
+# A vector with a smaller share of all the weights is a bias or a scale. Its basis would take as
+# many operations as a matrix's, and add next to nothing to the posterior.
+_LEAST_VECTOR_SHARE = 0.02
+
 
 @dataclasses.dataclass(frozen=True, kw_only=True, eq=False)
 class Algorithm:
@@ -105,11 +109,17 @@ class Algorithm:
 
 
 def _first_bases(params: Tree, deterministic: list[Any] | None, rank: int) -> Bases:
-    """Identities for the leaves that are worth rotating: those with several sampled weights."""
+    """Identities for the leaves that are worth rotating."""
     leaves = by_path(params)
+    total = sum(map(jnp.size, leaves.values()))
+
+    def is_worth_rotating(leaf: Any) -> bool:
+        is_minor_vector = jnp.ndim(leaf) == 1 and jnp.size(leaf) < _LEAST_VECTOR_SHARE * total
+        return jnp.size(leaf) > 1 and not is_minor_vector
+
     flags = deterministic or [False] * len(leaves)
     return {
         leaf_name(path): identity_basis(jnp.shape(leaf), rank, wide_dtype(leaf))
         for (path, leaf), flag in zip(leaves.items(), flags, strict=True)
-        if rank and jnp.size(leaf) > 1 and (is_traced(flag) or not flag)
+        if rank and is_worth_rotating(leaf) and (is_traced(flag) or not flag)
     }
