@@ -8,7 +8,8 @@ nav:
   - method.md
   - tuning.md
   - optax.md
-  - flax.md
+  - frameworks.md
+  - prediction.md
   - devices.md
   - checkpoints.md
   - continual.md
