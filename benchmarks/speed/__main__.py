@@ -1,28 +1,40 @@
-"""Measures each model and prints the tables of docs/speed.md. It resumes where it stopped."""
+"""Prints the table of docs/speed.md. Times depend on the machine, so nothing is stored."""
 
 import argparse
-from pathlib import Path
+import importlib.util
 
-from benchmarks.speed import measure, tables
+import numpy as np
+
+from benchmarks.speed.measure import Cost, measure
 from benchmarks.speed.models import COMPILED_ONLY, TIMED
-from benchmarks.store import RESULTS, Store
+from benchmarks.tables import header, line
 
-PARTS = ("step", "large-batch", "rivals", "torch")
+LABELS = {"vogn": "rank 0", "rank16": "rank 16", "evon": "EVON"}
+
+
+def cells(cost: Cost, adam: Cost) -> list[str]:
+    """Time, memory and compile time, each over Adam's."""
+    time = "" if cost.seconds is None else f"{np.median(cost.seconds / adam.seconds):.2f}"
+    memory, compiling = cost.bytes / adam.bytes, cost.compile_seconds / adam.compile_seconds
+    return [time, f"{memory:.2f}", f"{compiling:.1f}"]
 
 
 def main() -> None:
+    workloads = TIMED | COMPILED_ONLY
     parser = argparse.ArgumentParser(prog="python -m benchmarks.speed", description=__doc__)
-    parser.add_argument("--parts", nargs="+", choices=PARTS, default=PARTS[:3])
-    parser.add_argument("--models", nargs="+", choices=[*TIMED, *COMPILED_ONLY])
+    parser.add_argument("--models", nargs="+", choices=workloads, default=list(workloads))
     parser.add_argument("--seconds", type=float, default=20, help="of timing for each model")
-    parser.add_argument("--results", type=Path, default=RESULTS / "speed.jsonl")
     options = parser.parse_args()
-    store = Store(options.results)
-    for part in options.parts:
-        for model in options.models or [*TIMED, *COMPILED_ONLY]:
-            settings = {"part": part, "model": model}
-            store.cached(settings, lambda s=settings: measure.run(**s, seconds=options.seconds))
-    print(tables.markdown(store.rows()))
+    names = [name for name in LABELS if name != "evon" or importlib.util.find_spec("blrax")]
+    columns = [f"{what}: {LABELS[n]}" for what in ("time", "memory", "compiling") for n in names]
+    print(header(["model, batch", "Adam, ms", *columns]))
+    for model in options.models:
+        workload = workloads[model]
+        costs = measure(workload, ["adam", *names], options.seconds if model in TIMED else None)
+        adam = costs["adam"]
+        milliseconds = "not run" if adam.seconds is None else f"{1e3 * np.median(adam.seconds):.0f}"
+        ratios = np.transpose([cells(costs[name], adam) for name in names]).ravel()
+        print(line([f"{model}, {workload.shape[0]}", milliseconds, *ratios]), flush=True)
 
 
 if __name__ == "__main__":

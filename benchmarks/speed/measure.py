@@ -1,47 +1,95 @@
-"""Compiles and times the steps for one model."""
+"""Compiles and times each method's whole step on one model."""
 
 import functools
 import time
-from typing import Any
+from collections.abc import Callable
+from typing import Any, NamedTuple
 
 import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
 
-from benchmarks.speed.models import COMPILED_ONLY, TIMED
-from benchmarks.speed.steps import METHODS
-from benchmarks.speed.timing import time_ratios
+from benchmarks.methods import METHODS, Method, State
+from benchmarks.speed.models import Workload
+from vogn_optax._optimizer.directions import REFRESH_PERIOD
+
+MIN_ROUNDS = 5
+SETTINGS = {
+    "adam": {},
+    "vogn": {},
+    "rank16": {},
+    "evon": {"l2": 1e-4, "augmentation_factor": 1, "initial_hessian": 0.3, "hessian_rate": 1e-3},
+}
+# The steps from one refresh of a basis to the next. EVON's is the default of blrax.
+PERIODS = {"rank16": REFRESH_PERIOD, "evon": 10}
 
 
-def run(part: str, model: str, seconds: float) -> dict[str, dict]:
-    """For each method of this part: compile seconds, compiled bytes, and time over Adam's."""
-    is_timed = model in TIMED
-    if not is_timed and part in ("rivals", "torch"):
-        return {}
-    if part == "torch":
-        from benchmarks.speed import pytorch
+class Cost(NamedTuple):
+    """`seconds` has a step's time in each round, with its share of a refresh."""
 
-        return pytorch.run(model, seconds)
-    workload = (TIMED | COMPILED_ONLY)[model]
-    build = (lambda fn, *args: jax.jit(fn)(*args)) if is_timed else jax.eval_shape
-    size = workload.batch_size * (10 if part == "large-batch" else 1)
-    (params, state), batch = build(workload.init), build(lambda: workload.batch(size))
-    names = [name for name in METHODS if name != "vogn"] if part == "rivals" else ["adam", "vogn"]
-    results, contenders = {}, {}
+    compile_seconds: float
+    bytes: int
+    seconds: np.ndarray | None = None
+
+
+class _PlainAdam(Method):
+    def optimizer(self) -> optax.GradientTransformation:
+        return optax.adam(self.schedule)
+
+
+def build(name: str, workload: Workload) -> Method:
+    method = _PlainAdam if name == "adam" else METHODS[name]
+    return method(workload.model, {"learning_rate": 1e-4, **SETTINGS[name]}, 50_000, 10_000)
+
+
+def before_refresh(name: str, state: State) -> State:
+    """`state` as it would be one step before a refresh. EVON's first refresh is not typical."""
+    count = jnp.int32(2 * PERIODS[name] - 1)
+    return state._replace(opt_state=optax.tree.set(state.opt_state, count=count))
+
+
+def measure(workload: Workload, names: list[str], seconds: float | None) -> dict[str, Cost]:
+    """Each method's cost. With `seconds=None` the steps are compiled and never run."""
+    evaluate = jax.eval_shape if seconds is None else lambda fn, *args: jax.jit(fn)(*args)
+    key, batch = jax.random.key(0), evaluate(workload.batch)
+    statistics = evaluate(lambda x: workload.model.init(key, x[:1], False), batch[0])
+    params = statistics.pop("params")
+    costs, calls = {}, {}
     for name in names:
-        method = METHODS[name](workload)
-        arguments = jax.random.key(0), params, build(method.init, params), state, batch
-        # Neither method may profit from what the other has traced.
+        method = build(name, workload)
+        state = evaluate(method.init, params, statistics, None)
+        # No method may profit from what another has traced.
         jax.clear_caches()
         start = time.perf_counter()
-        compiled = jax.jit(method.step).lower(*arguments).compile()
-        results[name] = {"compile": time.perf_counter() - start, "bytes": _bytes(compiled)}
-        contenders[name] = functools.partial(_finish, compiled, arguments)
-    for name, timing in time_ratios(contenders, seconds).items() if is_timed else ():
-        results[name] |= timing
-    return results
+        step = jax.jit(lambda *args, m=method: m.step(*args)).lower(key, state, batch).compile()
+        costs[name] = Cost(time.perf_counter() - start, _bytes(step))
+        if seconds is not None:
+            state = step(key, state, batch)
+            calls[name] = functools.partial(step, key, state, batch)
+            if name in PERIODS:
+                calls[name, "refresh"] = functools.partial(
+                    step, key, before_refresh(name, state), batch
+                )
+    if seconds is None:
+        return costs
+    times = _time_in_turn(calls, seconds)
+    for name in PERIODS.keys() & set(names):
+        times[name] += (times[name, "refresh"] - times[name]) / PERIODS[name]
+    return {name: cost._replace(seconds=times[name]) for name, cost in costs.items()}
 
 
-def _finish(compiled: Any, arguments: Any) -> None:
-    jax.block_until_ready(compiled(*arguments))
+def _time_in_turn(calls: dict[Any, Callable[[], Any]], seconds: float) -> dict[Any, np.ndarray]:
+    """Each call's time in each round. Taking turns lets a noisy machine slow them all alike."""
+    times: dict[Any, list[float]] = {name: [] for name in calls}
+    deadline, rounds = time.perf_counter() + seconds, 0
+    while rounds < MIN_ROUNDS or time.perf_counter() < deadline:
+        for name in list(calls)[:: -1 if rounds % 2 else 1]:
+            start = time.perf_counter()
+            jax.block_until_ready(calls[name]())
+            times[name].append(time.perf_counter() - start)
+        rounds += 1
+    return {name: np.array(own) for name, own in times.items()}
 
 
 def _bytes(compiled: Any) -> int:

@@ -1,1 +1,0 @@
-"""Continual learning and merging on Fashion-MNIST: `python -m benchmarks.continual --help`."""

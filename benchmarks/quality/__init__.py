@@ -1,1 +1,0 @@
-"""VOGN's predictions beside Adam's and other Bayesian methods'. See docs/results.md."""

@@ -1,0 +1,88 @@
+"""The one runner: choose each method's settings on validation data, then test fresh seeds.
+
+Every finished run is stored with the signature of its method: a few numbers from the same code on a
+tiny problem. A run is used again only while that signature holds, so an edit that changes a
+method's numbers discards its runs, and a harmless edit discards none.
+"""
+
+import json
+import math
+import sys
+from collections.abc import Callable, Iterable, Sequence
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+
+Settings = dict[str, float]
+Scores = dict[str, Any]
+
+RESULTS = Path(__file__).parent / "results"
+TUNING_SEED = 0
+TEST_SEEDS = (1, 2, 3)
+ENSEMBLE_SEEDS = (1, 2, 3, 4, 5)
+
+
+def same_signature(stored: Sequence[float], current: Sequence[float]) -> bool:
+    """Whether two signatures differ by no more than rounding does between compilers."""
+    return len(stored) == len(current) and np.allclose(stored, current, rtol=1e-3, atol=1e-4)
+
+
+def read(path: Path) -> list[dict[str, Any]]:
+    """Every stored run, as {"run": ..., "signature": ..., "scores": ...}."""
+    return [json.loads(line) for line in path.read_text().splitlines()] if path.exists() else []
+
+
+class Runner(NamedTuple):
+    """Measures whatever the JSON-lines file at `path` lacks.
+
+    Attributes:
+        path: The file of finished runs.
+        measure: `measure(problem, method, settings, seeds, split)` trains a network for each seed,
+            and gives their scores on the "validation" or "test" split as a JSON object.
+        signature: `signature(problem, method, split)` gives a few numbers that change whenever the
+            measurements would. Cache it, since it is called for each run.
+    """
+
+    path: Path
+    measure: Callable[[Any, str, Settings, Sequence[int], str], Scores]
+    signature: Callable[[Any, str, str], Sequence[float]]
+
+    def scores(
+        self, problem: Any, method: str, settings: Settings, seeds: Sequence[int], split: str
+    ) -> Scores:
+        """The stored scores of one run, measured first if they are missing or outdated."""
+        run = {
+            "problem": problem,
+            "method": method,
+            "settings": settings,
+            "seeds": seeds,
+            "split": split,
+        }
+        stored, signature = (
+            json.loads(json.dumps(run)),
+            list(self.signature(problem, method, split)),
+        )
+        for row in read(self.path):
+            if row["run"] == stored and same_signature(row["signature"], signature):
+                return row["scores"]
+        print("Measuring", json.dumps(run), file=sys.stderr, flush=True)
+        scores = json.loads(json.dumps(self.measure(**run)))
+        rows = [row for row in read(self.path) if row["run"] != stored]
+        rows.append({"run": stored, "signature": signature, "scores": scores})
+        self.path.parent.mkdir(parents=True, exist_ok=True)
+        draft = self.path.with_suffix(".draft")
+        draft.write_text("".join(json.dumps(row) + "\n" for row in rows))
+        draft.replace(self.path)
+        return scores
+
+    def choose(
+        self, problem: Any, method: str, trials: Iterable[Settings], cost: Callable[[Scores], float]
+    ) -> Settings:
+        """The trial whose validation scores have the lowest `cost`. A diverged one comes last."""
+
+        def value(settings: Settings) -> float:
+            found = cost(self.scores(problem, method, settings, [TUNING_SEED], "validation"))
+            return found if math.isfinite(found) else math.inf
+
+        return min(trials, key=value)

@@ -1,0 +1,23 @@
+"""No stored result outlives the code that it measured."""
+
+import importlib.util
+
+import pytest
+
+from benchmarks.__main__ import runner
+from benchmarks.runner import read, same_signature
+
+
+@pytest.mark.parametrize("study", ["classification", "logistic", "continual", "merging"])
+def test_stored_runs_have_the_signature_of_todays_code(study):
+    path, _, signature = runner(study)
+    outdated = set()
+    for row in read(path):
+        problem, method, split = (row["run"][name] for name in ("problem", "method", "split"))
+        can_run = method != "evon" or importlib.util.find_spec("blrax")
+        if can_run and not same_signature(row["signature"], signature(problem, method, split)):
+            outdated.add(method)
+    assert not outdated, (
+        f"The numbers of {sorted(outdated)} have changed. Run `python -m benchmarks` and put its "
+        f"tables in the docs, or delete those runs from {path.name} and drop their figures."
+    )
