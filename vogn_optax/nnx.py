@@ -258,7 +258,13 @@ def _jit_around_constants(step: Callable[..., Any], donate: bool) -> Callable[..
         args = jax.tree.map(lambda x: x if _is_node(x) else jnp.asarray(x), args, is_leaf=_is_node)
         graph, changing, fixed = split((model, optimizer, args))
         result, changed = advance(changing, graph, fixed, key, batch, weights)
-        nnx.update((model, optimizer, args), changed)
+        olds, news = (jax.tree.leaves(state, is_leaf=_is_node) for state in (changing, changed))
+        if all(map(_is_node, olds)):
+            # The state holds the model's own variables, so no second walk of the graph is needed.
+            for old, new in zip(olds, news, strict=True):
+                old.update_from_state(new)
+        else:
+            nnx.update((model, optimizer, args), changed)
         return result
 
     return call

@@ -4,6 +4,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from jax.tree_util import Partial
 from scipy import optimize, special
 
 import vogn_optax as vo
@@ -69,13 +70,17 @@ def test_noise_that_depends_on_the_input_gets_a_factor_and_masked_targets_are_ig
 
 
 def test_ignored_tokens_change_nothing_and_the_model_is_traced_once():
-    def apply_fn(w, x):
+    def scaled(gain, w, x):
         traces.append(x.shape)
-        return x @ w
+        return gain * x @ w
 
     traces, mask = [], np.arange(600) % 7 > 0
     tokens = np.where(mask, LABELS, -100).reshape(100, 6)
-    padded = vo.calibrate(KEY, Q, apply_fn, X.reshape(100, 6, 3), tokens, mask=tokens >= 0)
+    padded, doubled = (
+        vo.calibrate(KEY, Q, Partial(scaled, gain), X.reshape(100, 6, 3), tokens, mask=tokens >= 0)
+        for gain in np.float32([1, 2])
+    )
+    np.testing.assert_allclose(doubled[1], 2 * padded[1], 0.02)
     assert traces == [(100, 6, 3)]
     assert_close(padded, vo.calibrate(KEY, Q, linear, X[mask], LABELS[mask]), 1e-3)
 

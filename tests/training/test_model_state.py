@@ -196,10 +196,13 @@ def test_frozen_equinox_weights_have_no_state_and_are_not_copied():
 @pytest.mark.parametrize("donate", [False, True])
 def test_frozen_nnx_weights_have_no_state_and_are_not_copied(donate):
     model = nnx.LoRALinear(4, 3, lora_rank=1, rngs=nnx.Rngs(0))
+    if donate:
+        model.plain = nnx.data(jnp.ones(2))
     frozen, before = model.kernel.get_value(), np.array(model.lora.lora_b[...])
     address = frozen.unsafe_buffer_pointer()
     optimizer = nnx.Optimizer(model, vo.vogn(1e-2, 8), wrt=nnx.LoRAParam)
     vo.nnx.make_train_step(square, donate=donate)(KEY, model, optimizer, X)
     assert model.kernel.get_value().unsafe_buffer_pointer() == address
     assert (model.lora.lora_b[...] != before).all()
+    assert not (donate and model.plain.is_deleted())
     assert max(leaf.size for leaf in jax.tree.leaves(optimizer.opt_state)) == 4

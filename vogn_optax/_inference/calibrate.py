@@ -36,6 +36,9 @@ def calibrate(
     It takes about seven predictions, and holds one draw's outputs at a time. On these data, with
     the same key and number of samples, the NLL is never worse than it was. It cannot be jitted.
 
+    Calls with the same `apply_fn` and shapes share one compilation. As under `jax.jit`, that keeps
+    what `apply_fn` closes over: bind arrays that change with `jax.tree_util.Partial`.
+
     Args:
         key: A random key. Every trial uses the draws that `predict` makes from it.
         q: A posterior of any kind, or a list of them for an ensemble.
@@ -67,7 +70,7 @@ def calibrate(
     members(q)
     labels, counted = _checked_labels(inputs, labels, mask)
     is_regression = jnp.issubdtype(labels.dtype, jnp.floating)
-    run = Loops(num_samples, "log_mean", batch_size).compile()
+    run = Loops(num_samples, "log_mean", batch_size).compile_for(apply_fn)
     data = jax.device_put((np.where(counted, labels, labels.dtype.type(0)), counted))
     if is_regression:
         score = Partial(_regression_scores)

@@ -1,6 +1,6 @@
 """`jax.jit` for arguments that mix arrays with flags, strings and functions."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from typing import Any
 
 import jax
@@ -39,6 +39,12 @@ def jit_arrays(fn: Callable[..., Any]) -> Callable[..., Any]:
         return compiled([x if is_array(x) else _Static(x) for x in leaves], _Static(structure))
 
     return call
+
+
+def static_part(tree: Any) -> Hashable:
+    """All that `jit_arrays` compiles into a program when it is given `tree`."""
+    leaves, structure = jax.tree.flatten(tree)
+    return _Static(structure), *(_Static(leaf) for leaf in leaves if not is_array(leaf))
 
 
 def is_array(value: Any) -> bool:

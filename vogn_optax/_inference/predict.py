@@ -1,6 +1,5 @@
 """Predictions under sampled weights."""
 
-import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -88,7 +87,7 @@ def predict_once(
     if temperature is not None:
         check_number("temperature", temperature, positive=True)
         temperature = jnp.asarray(temperature)
-    run = _compile_once(_loops(num_samples, batch_size, average, mesh, sample_axis))
+    run = _loops(num_samples, batch_size, average, mesh, sample_axis).compile_for(apply_fn)
     return run(
         Partial(_evaluate, apply_fn, shared, linearize, temperature, average), key, q, inputs
     )
@@ -142,6 +141,3 @@ def _loops(
     return Loops(
         num_samples, _REDUCTIONS[average], batch_size, mesh, axis_tuple(sample_axis) or None
     )
-
-
-_compile_once = functools.lru_cache(maxsize=32)(Loops.compile)

@@ -3,7 +3,7 @@
 import dataclasses
 import functools
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from typing import Any, Literal
 
 import jax
@@ -13,7 +13,7 @@ from jax.sharding import AbstractMesh, Mesh, PartitionSpec
 
 from vogn_optax._distributions.operations import sample
 from vogn_optax._distributions.protocol import Distribution, gaussian_leaves, is_distribution
-from vogn_optax._inference.jit_arrays import is_array, jit_arrays
+from vogn_optax._inference.jit_arrays import is_array, jit_arrays, static_part
 from vogn_optax._util.checks import check_count, typed_key
 from vogn_optax._util.devices import (
     AxisName,
@@ -68,6 +68,10 @@ class Loops:
             return self._divided(functools.reduce(self._sum, results), len(members(q)))
 
         return run
+
+    def compile_for(self, apply_fn: Callable[..., Tree]) -> Callable[..., Tree]:
+        """The same as `compile`, but shared by the calls that run the same `apply_fn`."""
+        return _compile_recent(self, static_part(apply_fn))
 
     def _over_devices(
         self, evaluate: Evaluate, key: jax.Array, q: Distribution, inputs: Tree, first: jax.Array
@@ -127,6 +131,12 @@ class Loops:
     def _divided(self, total: Tree, count: int) -> Tree:
         is_log = self.reduce == "log_mean"
         return jax.tree.map(lambda x: x - math.log(count) if is_log else x / count, total)
+
+
+# Bounded, because an entry keeps alive whatever its model closes over.
+@functools.lru_cache(maxsize=16)
+def _compile_recent(loops: Loops, model: Hashable) -> Callable[..., Tree]:
+    return loops.compile()
 
 
 def members(q: Posteriors) -> list[Distribution]:
