@@ -15,6 +15,7 @@ from vogn_optax._inference.predict import predict
 from vogn_optax._moments.api import Moments, grad_moments, per_example_grads
 from vogn_optax._moments.examples import BATCH_AXIS
 from vogn_optax._moments.explain import explain
+from vogn_optax._optimizer.auto import auto_vogn
 from vogn_optax._optimizer.transform import scale_by_vogn, vogn
 from vogn_optax._training.check_loss import check_loss
 from vogn_optax._training.monte_carlo import monte_carlo
@@ -24,6 +25,7 @@ __all__ = [
     "BATCH_AXIS",
     "Gaussian",
     "Moments",
+    "auto_vogn",
     "calibrate",
     "check_loss",
     "diagnostics",

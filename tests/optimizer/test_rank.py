@@ -223,6 +223,11 @@ def test_the_state_passes_through_flax_serialization():
     opt_state = vogn().init(PARAMS)
     changed = jax.tree.map(lambda x: x + 1, opt_state)
     assert_identical(serialization.from_bytes(opt_state, serialization.to_bytes(changed)), changed)
+    with_prior = vo.with_prior(opt_state, vo.Gaussian(PARAMS, 0.1))
+    stored, template = serialization.to_bytes(with_prior), vo.with_prior(opt_state, None)
+    assert_identical(serialization.from_bytes(template, stored), with_prior)
+    with pytest.raises(ValueError, match="Restore it into with_prior"):
+        vo.posterior(serialization.from_bytes(opt_state, stored), PARAMS)
 
 
 @pytest.mark.skipif(jax.device_count() < 8, reason="needs eight devices")

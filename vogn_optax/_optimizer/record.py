@@ -97,6 +97,16 @@ def step_count(record: VognState) -> jax.Array:
     return unboxed(record.count)
 
 
+def augmentation_factor(record: VognState) -> jax.Array:
+    """The ρ of the coming step."""
+    return unboxed(record.augmentation_factor)
+
+
+def with_augmentation_factor(record: VognState, factor: jax.Array) -> VognState:
+    """The record with another ρ for its coming step."""
+    return record._replace(augmentation_factor=factor)
+
+
 def read(record: VognState, first_prior: FirstPrior) -> StateView:
     """The record split by leaf. `first_prior` is given each leaf's path and the optimizer's δ."""
     record = unboxed(record)

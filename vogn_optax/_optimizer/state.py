@@ -11,7 +11,7 @@ from vogn_optax._optimizer import record
 from vogn_optax._optimizer.directions import Search
 from vogn_optax._optimizer.record import VognState
 from vogn_optax._optimizer.views import StateView
-from vogn_optax._util.trees import Path, Tree, unboxed
+from vogn_optax._util.trees import Path, Tree, describe, unboxed
 
 
 class ExtendedState(NamedTuple):
@@ -34,7 +34,7 @@ class Additions(NamedTuple):
         searches: The search for each of them.
         centres: The means of the first prior.
         precisions: The first prior's precision, one number for each leaf.
-        anchors: Where each precision that is being learnt started.
+        anchors: For each precision that is being learnt, the first guess at ρ = 1.
         task_priors: The precision that `with_prior` gave a rotated leaf, in the prior's own basis.
             The record holds its diagonal in the posterior's.
     """
@@ -90,5 +90,11 @@ def read(state: State) -> StateView:
             given, basis = additions.task_priors[name]
             precision = Precision(jnp.where(given > 0, given, prior.along_basis), basis)
             prior = prior._replace(precision=precision)
+        elif name in additions.bases and prior.along_basis.ndim:
+            raise ValueError(
+                f"The state has lost part of the prior of the leaf {describe(path)}: it was "
+                "restored into a state with no room for one. Restore it into "
+                "with_prior(tx.init(params), None), or use vogn_optax.checkpoint."
+            )
         leaves[path] = leaf._replace(basis=additions.bases.get(name), prior=prior)
     return view._replace(leaves=leaves)

@@ -1,0 +1,88 @@
+"""Adapts ρ and each leaf's prior to the curvature that a run finds.
+
+Both rules count the weights that the data determine: Σ s / (s + δ̃), which MacKay (1992) calls the
+effective number of parameters.
+"""
+
+import jax
+import jax.numpy as jnp
+
+from vogn_optax._optimizer.views import LeafState
+
+# Sampling the weights raises the loss by half a nat for each determined weight, spread over ρN
+# examples. ρ is set so that this comes to so many nats an example.
+NOISE_COST = 0.08
+LEAST_COLDNESS, GREATEST_COLDNESS = 1.0, 1000.0
+
+# A leaf's prior starts with this many times the variance of its initial values, before ρ cools it.
+_PRIOR_BREADTH = 10.0
+# The precision of a leaf whose first values are all the same, and so have no scale.
+_CONSTANT_LEAF_PRECISION = 10.0
+# Unbounded, a weaker prior lets the weights grow, which weakens the prior further. A ReLU network
+# can also trade scale between its layers freely, and their precisions would drift apart for ever.
+# So the precisions move together within the first bounds, and each alone within the second.
+_COMMON_BOUNDS, _OWN_RANGE = (0.5, 4.0), 2.0
+# The weight of the common precision in a leaf's own, as a share of the weight of its data.
+_POOLING = 0.3
+
+
+def first_precision(values: jax.Array) -> jax.Array:
+    """δ at ρ = 1, from the scale of the leaf's initial values."""
+    return (
+        jnp.where(_is_constant(values), _CONSTANT_LEAF_PRECISION, 1 / jnp.var(values))
+        / _PRIOR_BREADTH
+    )
+
+
+def first_centre(values: jax.Array) -> jax.Array:
+    """The initial value of a constant leaf, such as the 1 of a norm's scale, and else 0."""
+    return jnp.where(_is_constant(values), jnp.mean(values), 0)
+
+
+def determined_weights(leaf: LeafState) -> jax.Array:
+    """The number of the leaf's sampled weights that the data determine."""
+    return jnp.where(leaf.sampled, jnp.sum(leaf.curvature / leaf.damped_curvature), 0)
+
+
+def better_coldness(coldness: jax.Array, leaves: list[LeafState], rate: jax.Array) -> jax.Array:
+    """ρ, moved by the share `rate` of the way to the value at which sampling has its set cost."""
+    cost = sum(determined_weights(leaf) / (2 * leaf.settings.data_size) for leaf in leaves)
+    moved = coldness * (cost / NOISE_COST) ** rate
+    return jnp.clip(moved, LEAST_COLDNESS, GREATEST_COLDNESS).astype(coldness.dtype)
+
+
+def better_precisions(
+    precisions: dict[str, jax.Array],
+    anchors: dict[str, jax.Array],
+    leaves: dict[str, tuple[LeafState, jax.Array]],
+    rate: jax.Array,
+) -> dict[str, jax.Array]:
+    """Each δ, moved towards MacKay's: the determined weights over the squared distance from μ₀.
+
+    Args:
+        precisions: The present δ of each leaf.
+        anchors: The δ around which each is bounded.
+        leaves: Each leaf's state and μ.
+        rate: The share of the way to go.
+    """
+    counts = {name: determined_weights(leaf) for name, (leaf, _) in leaves.items()}
+    distances = {
+        name: jnp.where(
+            leaf.sampled, jnp.sum((mean.astype(leaf.curvature.dtype) - leaf.prior.mean) ** 2), 0
+        )
+        for name, (leaf, mean) in leaves.items()
+    }
+    # The 1s are a weak hyperprior, which decides where the data say nothing.
+    common = (1 + sum(counts.values())) / (1 + sum(anchors[n] * distances[n] for n in leaves))
+    common = jnp.clip(common, *_COMMON_BOUNDS)
+    moved = {}
+    for name, precision in precisions.items():
+        pooled, weight = common * anchors[name], 1 + _POOLING * counts[name]
+        own = (counts[name] + weight) / (distances[name] + weight / pooled)
+        own = jnp.clip(own, pooled / _OWN_RANGE, pooled * _OWN_RANGE)
+        moved[name] = (precision * (own / precision) ** rate).astype(precision.dtype)
+    return moved
+
+
+def _is_constant(values: jax.Array) -> jax.Array:
+    return jnp.max(values, initial=-jnp.inf) <= jnp.min(values, initial=jnp.inf)
