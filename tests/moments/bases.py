@@ -13,7 +13,7 @@ from vogn_optax._util.trees import by_path
 def random_rotation(seed, stack, length, rank):
     """A product of random reflections, built in NumPy so that nothing is compiled."""
     vectors = np.float64(normal(seed, stack, length, rank))
-    vectors /= np.linalg.norm(vectors, axis=1, keepdims=True)
+    vectors = vectors / np.linalg.norm(vectors, axis=1, keepdims=True)
     coupling = np.linalg.inv(np.triu(vectors.mT @ vectors, 1) + np.eye(rank) / 2)
     return Rotation(jnp.asarray(vectors), jnp.asarray(coupling))
 

@@ -1,6 +1,4 @@
-"""The options of `grad_moments` and `per_example_grads`, their errors, and the fallback."""
-
-import warnings
+"""The options of `grad_moments` and `per_example_grads`, and their errors."""
 
 import jax
 import jax.numpy as jnp
@@ -9,6 +7,7 @@ import pytest
 from jax import lax
 
 import vogn_optax as vo
+from tests.moments.bases import random_bases, rotated_moments_of
 from tests.moments.zoo import ZOO
 from tests.oracles import (
     assert_close,
@@ -18,8 +17,7 @@ from tests.oracles import (
     moments_of,
     normal,
 )
-from vogn_optax._moments import engine
-from vogn_optax._moments.rewrite import jaxprs
+from vogn_optax._moments.rewrite import planner
 
 W, X = normal(0, 5, 4), normal(1, 7, 5)
 KEY = jax.random.key(0)
@@ -40,7 +38,7 @@ def moments(loss_fn, *args, options=None, **kwargs):
     return jax.jit(vo.grad_moments(loss_fn, **options or {}))(*args, **kwargs)
 
 
-@pytest.mark.parametrize("name", ["dense", "conv_groups", "custom_vjp_while"])
+@pytest.mark.parametrize("name", ["dense", "conv_groups", "custom_vjp_while", "ragged"])
 def test_per_example_grads(name):
     loss_fn, params, batch = ZOO[name][0]()
     grads = jax.jit(vo.per_example_grads(loss_fn))(params, batch)
@@ -135,24 +133,55 @@ def test_vmap_over_weights_and_grad_through_the_moments():
     assert_close(jax.jit(ours)(W), jax.jit(plain)(W))
 
 
-@pytest.fixture
-def broken_rewrite(monkeypatch):
-    monkeypatch.setattr(engine, "_has_warned", False)
-    monkeypatch.delattr(jaxprs.core, "jaxprs_in_params")
+def test_a_fault_in_the_rewrite_surfaces(monkeypatch):
+    monkeypatch.setattr(planner, "closed_form", lambda *_: 1 / 0)
+    with pytest.raises(ZeroDivisionError):
+        moments(dense, W, X)
 
 
-def test_changed_internals_warn_once_and_stay_exact(broken_rewrite):
-    with pytest.warns(RuntimeWarning, match="could not rewrite"):
-        m = moments(dense, W, X)
-    assert_close((m.grad, m.curvature), moments_of(loop_grads(dense, W, X)))
-    with warnings.catch_warnings(action="error"):
-        moments(dense, W, X[:3])
+@METHODS
+@pytest.mark.parametrize("size", [None, 3])
+def test_a_basis_rotates_only_the_squares_of_the_leaves_that_have_one(method, size):
+    def loss_fn(p, x):
+        return dense(p["b"], x * p["a"]) + dense(p["plain"], x) + jnp.sum(p["b"] ** 2)
+
+    params, weights = {"a": normal(2, 5), "b": W, "plain": -W}, np.array([0, 1, 3, 1, 0, 2, 1])
+    bases = random_bases({"b": W, "a": params["a"]})
+    options = {"method": method, "microbatch_size": size}
+    m = moments(loss_fn, params, X, weights=weights, basis=bases, options=options)
+    assert m.curvature.rotated == ("/a", "/b")
+    expected = rotated_moments_of(loop_grads(loss_fn, params, X), bases, weights)
+    assert_close((m.grad, m.curvature.squares), expected)
 
 
-def test_changed_internals_raise_where_plain_vmap_could_be_wrong(broken_rewrite):
-    loss_fn, params, batch = ZOO["conv_2d"][0]()
-    with pytest.raises(ValueError, match="Run under shard_map"):
-        moments(loss_fn, params, batch)
+def test_an_empty_basis_gives_the_plain_curvature():
+    assert_identical(moments(dense, W, X, basis={}), moments(dense, W, X))
+
+
+@pytest.mark.parametrize("keys_in_batch", [False, True])
+def test_rbg_keys_give_the_same_mask_forwards_and_backwards(keys_in_batch):
+    def loss_fn(w, x, key):
+        def layer(w):
+            kept = w * jax.random.bernoulli(key, 0.5, w.shape)
+            return dense(kept, x), jnp.outer(x, jnp.cos(x @ kept)) * (kept != 0)
+
+        return jax.checkpoint(layer)(w)
+
+    key, options = jax.random.key(0, impl="rbg"), {"has_aux": True, "chunk_size": 2}
+    if keys_in_batch:
+        m = moments(lambda w, e: loss_fn(w, *e), W, (X, jax.random.split(key, 7)), options=options)
+    else:
+        options["has_rng"] = True
+        m = moments(loss_fn, W, X, key=key, options=options)
+        assert_close(moments(loss_fn, W, X, key=key, options=options | {"microbatch_size": 2}), m)
+    assert_close(m.grad, m.aux)
+
+
+def test_aux_that_all_examples_share_is_not_copied_for_each():
+    table = jax.ShapeDtypeStruct((1000, 100), jnp.float32)
+    moments_fn = vo.grad_moments(lambda w, x, table: (dense(w, x), table), has_aux=True)
+    assert "7x1000x100" not in jax.jit(moments_fn).lower(W, X, table).as_text()
+    assert_close(moments(lambda w, x: (dense(w, x), w), W, X, options={"has_aux": True}).aux, W)
 
 
 def test_explain_needs_only_shapes():
@@ -183,6 +212,13 @@ def test_explain_needs_only_shapes():
         (lambda: vo.grad_moments(dense)(W, {"x": X, "y": X[:3]}), "'y' has 3 examples"),
         (lambda: vo.per_example_grads(dense)(W, {"x": X, "y": 1}), "'y' is a scalar"),
         (lambda: vo.grad_moments(dense)({"n": jnp.ones(2, int)}, X), "leaf 'n' is int32"),
+        (lambda: vo.grad_moments(dense)(W, {"x": X, "id": list("abcdefg")}), "holds text"),
+        (lambda: vo.grad_moments(dense)(W, {"x": X, "id": np.array(list("abcdefg"))}), "text"),
+        (lambda: vo.grad_moments(dense)(W, {"x": X, "id": np.full(7, None)}), "Python objects"),
+        (lambda: vo.grad_moments(dense)(W, {"x": X, "y": [0] * 7}), "list of numbers 'y'"),
+        (lambda: vo.grad_moments(dense)(W, X, basis=vo.Gaussian(W, W)), r"params\).basis"),
+        (lambda: vo.grad_moments(dense)(W, X, basis=random_bases(X)), "is for 35 weights"),
+        (lambda: vo.grad_moments(dense)(W, X, basis=random_bases([W])), "the parameters lack"),
         (lambda: vo.grad_moments(dense)(W, X, weights=np.ones(3)), "one number for each"),
         (lambda: vo.grad_moments(dense)(W, X, weights=-np.ones(7)), "0 or more"),
         (

@@ -7,8 +7,10 @@ import pytest
 from jax import lax
 
 import vogn_optax as vo
-from tests.moments.zoo import layers, recurrent, score, skewed_matmul
-from tests.oracles import assert_close, contributions, loop_grads, moments_of, normal
+from tests.moments.bases import random_bases, rotated_moments_of
+from tests.moments.platforms import PLANS, plan_for
+from tests.moments.zoo import layers, recurrent, score, skewed_matmul, spectral_norm, weight_norm
+from tests.oracles import assert_close, contributions, loop_grads, normal
 
 
 def batch_norm(h, w):
@@ -38,6 +40,11 @@ PARTS = [
     lambda h, w, c, t: layers(h, c, w),
     lambda h, w, c, t: h + layers(h[0], c, w),
     lambda h, w, c, t: h + skewed_matmul(h[1], w),
+    lambda h, w, c, t: h + h[0] @ weight_norm(w),
+    lambda h, w, c, t: h + h[0] @ spectral_norm(w),
+    lambda h, w, c, t: h + h[1] @ (w + c[0, :, :1] @ c[1, :1]),
+    lambda h, w, c, t: h + h[2] @ jnp.where(c[0] > 0, w, 0),
+    lambda h, w, c, t: h + w.at[0].set(0)[t[0]],
 ]
 WRAPPERS = [
     lambda f: f,
@@ -70,8 +77,12 @@ def test_equals_a_loop(seed, x64):
     )
     batch = normal(seed, n, n, n), rng.integers(0, n, (n, n))
     weights = rng.integers(0, 3, n) + (np.arange(n) < 2) if seed % 2 else None
-    m = jax.jit(vo.grad_moments(loss_fn, chunk_size=[None, 1, 2][seed % 3]))(
-        params, batch, weights=weights
-    )
+    # The first matrix keeps its own coordinates, so one model has leaves of both kinds.
+    bases = random_bases(params) if seed % 5 < 3 else {}
+    bases.pop("/0/0", None)
+    moments_fn = jax.jit(vo.grad_moments(loss_fn, chunk_size=[None, 1, 2][seed % 3]))
+    with plan_for(PLANS[seed // 2 % 2]):
+        m = moments_fn(params, batch, weights=weights, basis=bases)
     grads = (contributions if normalises else loop_grads)(loss_fn, params, batch)
-    assert_close((m.grad, m.curvature), moments_of(grads, weights), 1e-9)
+    squares = m.curvature.squares if bases else m.curvature
+    assert_close((m.grad, squares), rotated_moments_of(grads, bases, weights), 1e-9)

@@ -98,6 +98,28 @@ def _looping_backward(saved, g):
 
 looping_backward.defvjp(lambda x, w: (looping_backward(x, w), (x, w)), _looping_backward)
 
+
+def weight_norm(w):
+    return w / jnp.linalg.norm(w, axis=0)
+
+
+def spectral_norm(w, hold=lambda u: u):
+    def iterate(_, u):
+        return (v := (w @ u) @ w) / jnp.linalg.norm(v)
+
+    return w / jnp.linalg.norm(w @ hold(lax.fori_loop(0, 3, iterate, jnp.ones_like(w[0]))))
+
+
+def experts(x, w):
+    first = jnp.sum(x[:, 0] > 0, dtype=jnp.int32)
+    # The last token may belong to no group.
+    return lax.ragged_dot(x, w, jnp.stack([first // 2, first - first // 2, len(x) - first - 1]))
+
+
+def segments(xs, w):
+    return lax.scan(jax.checkpoint(lambda h, x: (recurrent(x + h, w)[-1], None)), xs[0, 0], xs)[0]
+
+
 W, V, SEQ = (24, 24), (24,), (11, 24)
 OUTER, CHUNKS, SCATTER = "outer product", "chunks", "scatter"
 
@@ -112,16 +134,31 @@ case("bilinear", lambda x, w: jnp.einsum("i,ijk,j->k", x, w, x), [(5, 5, 6)], (5
 case("reshaped", lambda x, w: x @ w.reshape(24, 6)[::-1], [(12, 12)], V, OUTER)
 case("scaled", lambda x, w: x @ (-w * jnp.arange(24.0) / 7), [W], V, OUTER)
 case("sliced", lambda x, w: jnp.tanh(x @ w[0]) @ w[1], [(3, *W)], V, OUTER)
-case("overlapping_slices", lambda x, w: jnp.tanh(x @ w[:24]) @ w[2:], [(26, 24)], V, CHUNKS)
+case("overlapping_slices", lambda x, w: jnp.tanh(x @ w[:24]) @ w[2:], [(26, 24)], V, OUTER)
 case("split", lambda x, w: sum(x @ p for p in jnp.split(w, 2, 1)) ** 2, [W], V, OUTER)
 case("joined", lambda x, a, b: x @ jnp.concatenate([a, b], 1), [W, W], V, OUTER)
 case("reused", lambda x, w: jnp.tanh(jnp.tanh(x @ w) @ w) @ w, [W], V, OUTER)
 case("tied_transposed", lambda x, w: jnp.tanh(x @ w) @ w.T, [(24, 13)], V, OUTER)
-case("penalty", lambda x, w: score(x @ w) + 0.1 * jnp.sum(w**2), [W], V, CHUNKS)
-case("weight_norm", lambda x, w, g: x @ (g * w / jnp.linalg.norm(w, axis=0)), [W, V], V, CHUNKS)
+case("penalty", lambda x, w: score(x @ w) + 0.1 * jnp.sum(w**2), [W], V, OUTER)
+case("weight_norm", lambda x, w, g: x @ (g * weight_norm(w)), [W, V], V, OUTER)
+case("weight_norm_twice", lambda x, w: (x @ weight_norm(w)) @ weight_norm(w), [W], V, OUTER)
+case("weight_norm_sequence", lambda x, w: x @ weight_norm(w), [W], SEQ, CHUNKS)
+case("weight_standardised", lambda x, w: x @ jax.nn.standardize(w, 0), [W], V)
+case("spectral_norm", lambda x, w: x @ spectral_norm(w), [W], V, OUTER)
+case("spectral_norm_held", lambda x, w: x @ spectral_norm(w, lax.stop_gradient), [W], V, OUTER)
+case("spectral_norm_sequence", lambda x, w: x @ spectral_norm(w), [W], SEQ, CHUNKS)
+case("masked", lambda x, w: x @ jnp.where(w > 0, w, 0), [W], V, OUTER)
+case("masked_columns", lambda x, w: x @ jnp.where(jnp.arange(24) > 5, w, 0), [W], V, OUTER)
+case("masked_two_ways", lambda x, w: x @ jnp.tril(w) @ jnp.triu(w), [W], V, CHUNKS)
+case("overwritten", lambda x, w: x @ w.at[3].set(1), [W], V, OUTER)
+case("ragged", experts, [(3, 24, 25)], SEQ, CHUNKS)
+case("ragged_short", experts, [(3, 24, 25)], (3, 24), OUTER)
+case("indexed_layers", lambda x, w: lax.fori_loop(0, 3, lambda i, h: h @ w[i], x), [(3, *W)], V)
+case("unstacked_layers", lambda x, w: functools.reduce(jnp.matmul, w, x), [(3, *W)], V, OUTER)
 case("matrix_inverse", lambda x, w: x @ jnp.linalg.inv(w + 9 * jnp.eye(24)), [W], V)
 case("lora", lambda x, a, b: x @ normal(5, *W) + x @ a @ b, [(24, 4), (4, 24)], SEQ)
-case("lora_merged", lambda x, a, b: x @ (normal(5, *W) + a @ b), [(24, 4), (4, 24)], V, CHUNKS)
+case("lora_merged", lambda x, a, b: x @ (normal(5, *W) + a @ b), [(24, 4), (4, 24)], V, OUTER)
+case("dora", lambda x, a, b: x @ weight_norm(normal(5, *W) + a @ b), [(24, 4), (4, 24)], V)
 case(
     "hypernetwork",
     lambda x, w: convolution(x, (x[0] @ w).reshape(2, 2, 3), (1,), "SAME"),
@@ -141,6 +178,32 @@ case("embedding_one_row", lambda t, e: e[t[0]] * e[t[1]], [(5, 6)], TOKENS, SCAT
 case("embedding_twice", lambda t, e: e[t] * e[t[::-1]], [(9, 6)], TOKENS, SCATTER)
 case("embedding_positions", lambda x, e: x * e[jnp.arange(11) // 2], [(20, 24)], SEQ, SCATTER)
 case("embedding_tied", lambda t, e: jnp.tanh(e[t]) @ e.T, [(40, 30)], TOKENS, CHUNKS)
+case("embedding_large", lambda t, e: e[7 * t].cumsum(0), [(40, 12)], TOKENS, SCATTER)
+case("embedding_large_columns", lambda t, e: e.T[7 * t].cumsum(0), [(6, 40)], TOKENS, SCATTER)
+case("embedding_scalars", lambda t, e: e[7 * t].cumsum(0), [(40,)], TOKENS, SCATTER)
+case("embedding_padding", lambda t, e: e.at[0].set(0)[7 * t].cumsum(0), [(40, 6)], TOKENS, SCATTER)
+case("embedding_sliced", lambda t, e: e[2:, 1:][7 * t].cumsum(0), [(40, 6)], TOKENS, SCATTER)
+case(
+    "embedding_joined",
+    lambda t, a, b: jnp.vstack([b, a])[7 * t],
+    [(40, 6), (9, 6)],
+    TOKENS,
+    SCATTER,
+)
+case(
+    "embedding_stacked",
+    lambda t, e: jax.vmap(lambda e, t: e[7 * t])(e, t[:3]),
+    [(3, 40, 6)],
+    TOKENS,
+    SCATTER,
+)
+case(
+    "embedding_tied_last",
+    lambda t, e: e @ jnp.tanh(e[7 * t]).sum(0),
+    [(40, 30)],
+    TOKENS,
+    f"{OUTER} + {SCATTER}",
+)
 case("embedding_window", lambda t, e: lax.dynamic_slice_in_dim(e, t[0], 2), [(9, 6)], TOKENS)
 case("along_axis", lambda t, e: jnp.take_along_axis(e, t.reshape(3, 4), 1), [(3, 5)], TOKENS)
 case("scan_layers", layers, [(3, *W), (3, 24)], V, OUTER)
@@ -152,37 +215,47 @@ case(
     V,
     OUTER,
 )
+STACK = [(3, *W), (3, 24)]
+case("scan_layers_twice", lambda x, w, b: layers(layers(x, w, b), w, b), STACK, V, OUTER)
 case(
-    "scan_layers_twice",
-    lambda x, w, b: layers(layers(x, w, b), w, b),
-    [(3, *W), (3, 24)],
-    V,
-    CHUNKS,
+    "scan_layers_twice_sequence", lambda x, w, b: layers(layers(x, w, b), w, b), STACK, SEQ, CHUNKS
 )
 case(
-    "scan_layers_normalised",
-    lambda x, w, b: layers(x, w / jnp.linalg.norm(w), b),
-    [(3, *W), (3, 24)],
-    V,
-    CHUNKS,
+    "scan_layers_normalised", lambda x, w, b: layers(x, w / jnp.linalg.norm(w), b), STACK, V, OUTER
 )
+case("scan_layers_clipped", lambda x, w, b: layers(x, clip_cotangent(w), b), STACK, V, CHUNKS)
 case(
     "scan_layers_repeated",
     lambda x, w, b: lax.scan(lambda h, _: (layers(h, w, b), None), x, length=2)[0],
-    [(3, *W), (3, 24)],
+    STACK,
     V,
     CHUNKS,
 )
 case(
     "scan_of_scan_layers",
     lambda x, w, b: lax.scan(lambda h, wb: (layers(h, *wb), None), x, (w, b))[0],
-    [(2, 3, *W), (2, 3, 24)],
+    [(2, 5, *W), (2, 5, 24)],
     V,
     OUTER,
 )
 case("recurrent", recurrent, [W], SEQ, CHUNKS)
 case("recurrent_short", recurrent, [W], (3, 24), OUTER)
 case("recurrent_remat", functools.partial(recurrent, wrap=jax.checkpoint), [W], SEQ, CHUNKS)
+case("recurrent_segments", segments, [W], (4, 14, 24), "direct")
+case(
+    "recurrent_weight_norm",
+    lambda xs, w: lax.scan(lambda h, x: (jnp.tanh(h @ weight_norm(w) + x),) * 2, xs[0], xs)[1],
+    [W],
+    SEQ,
+    CHUNKS,
+)
+case(
+    "recurrent_one_token",
+    lambda t, e: lax.scan(lambda h, i: (jnp.tanh(h + e[7 * i]),) * 2, jnp.zeros(6), t)[1],
+    [(40, 6)],
+    TOKENS,
+    SCATTER,
+)
 case("recurrent_nested", nested_recurrent, [W], (4, 3, 24), CHUNKS)
 case(
     "recurrent_embedding",

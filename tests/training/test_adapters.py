@@ -82,10 +82,7 @@ def test_a_correlated_posterior_is_trained_in_its_basis_and_predicts(framework, 
 
 
 @pytest.mark.skipif(jax.device_count() < 8, reason="needs eight devices")
-@pytest.mark.parametrize(
-    "framework",
-    [*FRAMEWORKS[:2], pytest.param(Equinox, marks=pytest.mark.xfail(raises=ValueError))],
-)
+@pytest.mark.parametrize("framework", FRAMEWORKS)
 def test_a_padded_batch_on_a_mesh(framework):
     mesh = jax.make_mesh((2,), ("data",))
     options = {"has_aux": True, "batched_aux": True, "mesh": mesh, "sync_batch_norm": True}

@@ -9,7 +9,7 @@ from vogn_optax._distributions.basis import Basis
 from vogn_optax._distributions.noise import standard_normal
 from vogn_optax._distributions.protocol import LeafGaussian
 from vogn_optax._util.devices import compiler_sharded
-from vogn_optax._util.fusion import prevent_fusion
+from vogn_optax._util.fusion import on_each_platform, prevent_fusion
 from vogn_optax._util.trees import wide_dtype, widen
 
 # Leaves up to this size share one array of noise, because each separate one adds compile time.
@@ -19,6 +19,23 @@ _SMALL_LEAF = 2**16
 @jax.jit
 def perturb(key: jax.Array, leaves: list[LeafGaussian]) -> list[jax.Array]:
     """μ + σ·ε for each leaf, computed in float32 or wider and returned in the dtype of μ."""
+    return on_each_platform(lambda is_cpu: (_perturb_on_cpu if is_cpu else _perturb)(key, leaves))
+
+
+def _perturb(key: jax.Array, leaves: list[LeafGaussian]) -> list[jax.Array]:
+    """With JAX's own generator, and nothing to steer the compiler."""
+
+    def draw(leaf: LeafGaussian, key: jax.Array) -> jax.Array:
+        dtype, sharding = wide_dtype(leaf.mean), _explicit_sharding(leaf.mean)
+        return _shift(leaf, jax.random.normal(key, leaf.mean.shape, dtype, out_sharding=sharding))
+
+    # Threefry gives the same numbers however the work is mapped or split; "rbg" would not.
+    key = jax.random.wrap_key_data(jax.random.bits(key, (2,), jnp.uint32), impl="threefry2x32")
+    return list(map(draw, leaves, jax.random.split(key, len(leaves))))
+
+
+def _perturb_on_cpu(key: jax.Array, leaves: list[LeafGaussian]) -> list[jax.Array]:
+    """With a cheaper generator, in few kernels, and with each draw held in memory once."""
     means = [leaf.mean for leaf in leaves]
     words = jax.random.bits(key, (4,), jnp.uint32)
     hash_key, opaque = words[:2], words[0]

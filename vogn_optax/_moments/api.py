@@ -1,5 +1,6 @@
 """`grad_moments` and `per_example_grads`."""
 
+import functools
 import warnings
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -11,10 +12,8 @@ from jax.sharding import PartitionSpec
 from vogn_optax._distributions.basis import Bases
 from vogn_optax._distributions.rotated_curvature import RotatedCurvature
 from vogn_optax._moments.engine import BatchGradient
-from vogn_optax._moments.examples import weighted_sum
 from vogn_optax._moments.inputs import (
     Loss,
-    averageable,
     batch_size,
     checked_bases,
     checked_weights,
@@ -110,12 +109,11 @@ def grad_moments(
                     f"from {part_size} examples, not from the whole batch.",
                     stacklevel=2,
                 )
-            grad, curvature, extras = (
+            grad, curvature, (value, aux) = (
                 gradient.fast_moments(bases, chunk_size)
                 if method == "auto"
                 else gradient.reference_moments(bases)
             )
-            value, aux = jax.tree.map(lambda x: weighted_sum(shares, x), averageable(extras))
             result = (grad, curvature), value, aux
             if weights is None:
                 return result
@@ -142,9 +140,11 @@ def grad_moments(
         def specs() -> Any:
             return (jax.tree.map(spec_of, params),) * 2, PartitionSpec(), PartitionSpec()
 
-        (grad, curvature), value, aux = run_placed(
-            means, params, (examples, weights), (args, checked_bases(basis, params)), specs
-        )
+        def mixes(params: Tree, weighted: Tree, shared: tuple[Any, ...]) -> bool:
+            return _mixes_examples(loss, params, weighted[0], shared[0])
+
+        operands = params, (examples, weights), (args, checked_bases(basis, params))
+        (grad, curvature), value, aux = run_placed(means, *operands, specs, mixes)
         if basis:
             curvature = RotatedCurvature(curvature, tuple(sorted(basis)))
         return Moments(value, grad, curvature, aux)
@@ -185,10 +185,16 @@ def per_example_grads(
         def specs() -> Any:
             return PartitionSpec(spec_of(jax.tree.leaves(examples)[0])[0])
 
-        gradients, _, aux = run_placed(stacked, params, examples, args, specs)
+        mixes = functools.partial(_mixes_examples, loss)
+        gradients, _, aux = run_placed(stacked, params, examples, args, specs, mixes)
         return (gradients, aux) if has_aux else gradients
 
     return grads
+
+
+def _mixes_examples(loss: Loss, params: Tree, examples: Tree, args: tuple[Any, ...]) -> bool:
+    shares = jnp.ones(batch_size(examples))
+    return BatchGradient(loss.gradient(params, args), examples, shares, None).mixes_examples()
 
 
 def _microbatches(

@@ -1,23 +1,31 @@
-"""Runs one example's gradient over a batch: rewritten where possible, else by plain `vmap`."""
+"""Runs one example's gradient over a batch, either rewritten or by plain `vmap`."""
 
-import functools
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
 
 from vogn_optax._distributions.basis import Basis
-from vogn_optax._moments.examples import BATCH_AXIS, Examples, map_examples, weighted_sum
-from vogn_optax._moments.inputs import batch_size
+from vogn_optax._moments.examples import BATCH_AXIS, Examples, map_examples
+from vogn_optax._moments.inputs import batch_size, check_averageable
+from vogn_optax._moments.rewrite import jaxprs
 from vogn_optax._moments.rewrite.graph import Graph
-from vogn_optax._moments.rewrite.reduction import LeafPlan, Target
+from vogn_optax._moments.rewrite.planner import plan_moments
+from vogn_optax._moments.rewrite.reduction import Estimate, Target
+from vogn_optax._moments.sums import weighted_sum
 from vogn_optax._util.devices import may_be_partitioned, mesh_of, partitioned_ways
-from vogn_optax._util.trees import Tree, unflatten_like, widen
+from vogn_optax._util.trees import Tree, by_path, describe, unflatten_like, widen
+
+_LEAVES_NAMED = 5
 
 
 class BatchGradient:
-    """`gradient(example) -> (grad, extras)`, traced once for the examples of a batch."""
+    """`gradient(example) -> (grad, extras)`, traced once for the examples of a batch.
+
+    The methods for moments take a basis or None for each leaf. They return the weighted sums of g,
+    of the rotated g², and of the extras.
+    """
 
     def __init__(
         self,
@@ -28,110 +36,96 @@ class BatchGradient:
     ):
         self._gradient, self._batch, self._shares, self._weights = gradient, batch, shares, weights
         self._size, self._mesh = batch_size(batch), mesh_of(batch)
-        # Errors in the user's loss surface here, outside any fallback.
         trace = jax.make_jaxpr(gradient, axis_env=[(BATCH_AXIS, self._size)], return_shape=True)
         self._jaxpr, (self._grad, self._extras) = trace(jax.tree.map(lambda x: x[0], batch))
 
     def mixes_examples(self) -> bool:
         """Whether the loss has a collective over the batch, as BatchNorm does."""
-        return BATCH_AXIS in self._text
+        return jaxprs.mixes_examples(self._jaxpr)
 
     def stacked(self) -> tuple[Tree, Tree]:
         """Every example's gradient and extras."""
-        if self._hazard() is None:
+        if self._suits_plain_vmap():
             return jax.vmap(self._gradient, axis_name=BATCH_AXIS)(self._batch)
-        try:
-            outputs = self._run(self._graph(), shared=0)[1]
-        except Exception as error:
-            raise ValueError(f"{self._hazard()} ({error})") from error
+        graph = self._graph()
+        outputs = self._run(graph, [True] * len(graph.outputs))
         return unflatten_like((self._grad, self._extras), outputs)
 
-    def reference_moments(self, bases: list[Basis | None]) -> tuple[Tree, Tree, Tree]:
-        """The weighted sums of g and g², and every example's extras, from whole gradients."""
+    def reference_moments(self, bases: Sequence[Basis | None]) -> tuple[Tree, Tree, Tree]:
+        """The moments, from whole gradients."""
+        check_averageable(self._extras[1])
         grads, extras = self.stacked()
-        moments = []
-        for grad, basis in zip(map(widen, jax.tree.leaves(grads)), bases, strict=True):
-            rotated = jax.vmap(basis.rotate)(grad) if basis else grad
-            moments.append([weighted_sum(self._shares, x) for x in (grad, rotated**2)])
-        return (
-            unflatten_like(grads, [m[0] for m in moments]),
-            unflatten_like(grads, [m[1] for m in moments]),
-            extras,
-        )
+        rotated = [
+            jax.vmap(basis.rotate)(grad) if basis else grad
+            for grad, basis in zip(map(widen, jax.tree.leaves(grads)), bases, strict=True)
+        ]
+        squares = unflatten_like(grads, [grad * grad for grad in rotated])
+        return jax.tree.map(lambda x: weighted_sum(self._shares, x), (grads, squares, extras))
 
     def fast_moments(
-        self, bases: list[Basis | None], chunk_size: int | None
+        self, bases: Sequence[Basis | None], chunk_size: int | None
     ) -> tuple[Tree, Tree, Tree]:
         """The same as `reference_moments`, without holding every example's gradient."""
-        count = len(jax.tree.leaves(self._grad))
-        try:
-            moments, extras = self._run(self.plan(bases, chunk_size)[0], shared=2 * count)
-        except Exception as error:
-            result = self.reference_moments(bases)
-            _warn_once(error)
-            return result
-        first, second = unflatten_like((self._grad, self._grad), moments)
+        check_averageable(self._extras[1])
+        graph, estimates = self.plan(bases, chunk_size)
+        self._warn_of_costs(estimates)
+        flags, count = [value.batched for value in graph.outputs], 2 * len(bases)
+        outputs = self._run(graph, flags)
+        extras = [
+            weighted_sum(self._shares, x) if is_batched else self._times_total_share(x)
+            for x, is_batched in zip(outputs[count:], flags[count:], strict=True)
+        ]
+        first, second = (unflatten_like(self._grad, outputs[start:count:2]) for start in (0, 1))
         return first, second, unflatten_like(self._extras, extras)
 
     def plan(
-        self, bases: list[Basis | None], chunk_size: int | None
-    ) -> tuple[Graph, list[LeafPlan]]:
-        """The graph of the moments, and the rule chosen for each leaf."""
-        from vogn_optax._moments.rewrite.planner import plan_moments
-
+        self, bases: Sequence[Basis | None], chunk_size: int | None
+    ) -> tuple[Graph, list[list[Estimate]]]:
+        """The graph of the moments, and the estimates of each leaf's rules."""
         ways = partitioned_ways(self._mesh)
         lanes = ways if self._size % ways == 0 else 1
-        target = Target(self._size, jax.default_backend() == "cpu", lanes, chunk_size)
+        target = Target(self._size, lanes, chunk_size, reports_cpu=jax.default_backend() == "cpu")
         return plan_moments(self._graph(), bases, target)
 
     def _graph(self) -> Graph:
-        # Imported here, so that a change in `jax.extend` costs the fast path and not the package.
-        from vogn_optax._moments.rewrite.jaxprs import to_graph
+        return jaxprs.to_graph(self._jaxpr, is_weighted=self._weights is not None)
 
-        batched = [True] * len(jax.tree.leaves(self._batch))
-        return to_graph(self._jaxpr, batched, is_weighted=self._weights is not None)
+    def _run(self, graph: Graph, batched: list[bool]) -> list[jax.Array]:
+        """The graph's outputs. Those that are flagged as `batched` are stacked."""
 
-    def _run(self, graph: Graph, shared: int) -> tuple[list[jax.Array], list[jax.Array]]:
-        """The first `shared` outputs as they are, and the others for every example."""
+        def run(examples: Examples, example: Tree) -> list[Any]:
+            return graph.run(examples, jax.tree.leaves(example))
 
-        def run(examples: Examples, example: Tree) -> tuple[list[Any], list[Any]]:
-            outputs = graph.run(examples, jax.tree.leaves(example))
-            return outputs[:shared], outputs[shared:]
+        axes = [0 if flag else None for flag in batched]
+        return map_examples(run, self._batch, self._shares, self._weights, out_axes=axes)
 
-        return map_examples(run, self._batch, self._shares, self._weights, out_axes=(None, 0))
+    def _times_total_share(self, value: Any) -> jax.Array:
+        value = widen(value)
+        return self._shares.sum().astype(value.dtype) * value
 
-    def _hazard(self) -> str | None:
-        """Why plain `vmap` would give a wrong number here, if it would."""
-        if self._weights is not None and self.mixes_examples():
-            return (
-                "Padding cannot be kept out of this loss's statistics over BATCH_AXIS. "
-                "Pass whole batches without weights, and sized a multiple of any microbatch_size."
-            )
-        if may_be_partitioned(self._mesh) and "conv_general_dilated" in self._text:
-            return (
-                "This loss's convolutions could not be rewritten, and XLA partitions their "
-                "per-example gradients wrongly. Run under shard_map, as make_train_step(mesh=...) "
-                "does."
-            )
-        return None
+    def _suits_plain_vmap(self) -> bool:
+        """Whether `vmap` can run the gradient, and gives the right numbers.
 
-    @functools.cached_property
-    def _text(self) -> str:
-        # The printed form survives changes to JAX's internals.
-        return str(self._jaxpr)
-
-
-_has_warned = False
-
-
-def _warn_once(error: Exception) -> None:
-    global _has_warned
-    if not _has_warned:
-        _has_warned = True
-        warnings.warn(
-            f"vogn_optax could not rewrite this loss under JAX {jax.__version__} ({error!r}). It "
-            "uses method='vmap', which is exact but slower and holds every example's gradient; "
-            "microbatch_size bounds that memory.",
-            RuntimeWarning,
-            stacklevel=2,
+        It would count padding in BatchNorm's statistics, and XLA partitions its convolutions
+        wrongly over a sharded batch.
+        """
+        return not (
+            (self._weights is not None and self.mixes_examples())
+            or (may_be_partitioned(self._mesh) and jaxprs.has_convolution(self._jaxpr))
+            or jaxprs.has_ragged_dot(self._jaxpr)
         )
+
+    def _warn_of_costs(self, estimates: list[list[Estimate]]) -> None:
+        by_remedy: dict[str, list[str]] = {}
+        for path, own in zip(by_path(self._grad), estimates, strict=True):
+            for remedy in dict.fromkeys(estimate.remedy for estimate in own if estimate.remedy):
+                by_remedy.setdefault(remedy, []).append(describe(path))
+        for remedy, names in by_remedy.items():
+            others = len(names) - _LEAVES_NAMED
+            listed = ", ".join(names[:_LEAVES_NAMED]) + (f" and {others} more" * (others > 0))
+            warnings.warn(
+                f"The squared gradients of the {'leaves' if names[1:] else 'leaf'} {listed} are "
+                f"exact, but cost far more than an ordinary gradient. {remedy} "
+                "vogn_optax.explain shows what each leaf gets.",
+                stacklevel=2,
+            )

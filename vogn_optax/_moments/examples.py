@@ -1,7 +1,6 @@
 """The batch as code under `vmap` sees it: one example, with a way to reach all of them."""
 
 import dataclasses
-import functools
 import math
 from collections.abc import Callable
 from typing import Any
@@ -10,12 +9,11 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
+from vogn_optax._util.devices import may_be_partitioned, mesh_of
+from vogn_optax._util.fusion import on_each_platform
 from vogn_optax._util.trees import Tree, wide_dtype
 
 BATCH_AXIS = "vogn_batch"
-
-_SMALL_ARRAY = 8192
-_FEW_ROWS = 16
 
 
 @dataclasses.dataclass(frozen=True)
@@ -26,11 +24,27 @@ class Examples:
         shares: Each example's share of a mean.
         weights: The weights as given, or None where all examples count alike.
         marker: A value that is certainly mapped over, so that `stack` reaches the right `vmap`.
+        may_be_partitioned: Whether the compiler may split the batch over devices.
+        steps: Which step each enclosing `scan` is at, from the outermost inwards.
+        is_cpu: Whether this code is for a CPU or an accelerator; None if it is for both.
     """
 
     shares: jax.Array
     weights: jax.Array | None
     marker: jax.Array
+    may_be_partitioned: bool
+    steps: tuple[jax.Array, ...] = ()
+    is_cpu: bool | None = None
+
+    def at_step(self, index: jax.Array) -> "Examples":
+        """The batch as the body of a `scan` sees it."""
+        return dataclasses.replace(self, steps=(*self.steps, index))
+
+    def on_each_platform(self, fn: Callable[["Examples"], Tree]) -> Tree:
+        """`fn` of the batch with `is_cpu` set for the platform that the program is lowered for."""
+        if self.is_cpu is not None:
+            return fn(self)
+        return on_each_platform(lambda is_cpu: fn(dataclasses.replace(self, is_cpu=is_cpu)))
 
     def stack(self, tree: Tree) -> Tree:
         """Every example's `tree` along a new first axis.
@@ -80,29 +94,9 @@ def map_examples(
     out_axes: Any,
 ) -> Tree:
     """`fn(examples, example)` mapped over the batch along `BATCH_AXIS`."""
+    is_split = may_be_partitioned(mesh_of(batch))
 
     def one(marker: jax.Array, example: Tree) -> Tree:
-        return fn(Examples(shares, weights, marker), example)
+        return fn(Examples(shares, weights, marker, is_split), example)
 
     return jax.vmap(one, out_axes=out_axes, axis_name=BATCH_AXIS)(shares, batch)
-
-
-@jax.jit
-def weighted_sum(shares: jax.Array, stacked: jax.Array) -> jax.Array:
-    """Σᵢ sharesᵢ · stackedᵢ in float32 or wider."""
-    dtype = wide_dtype(stacked)
-    shares, stacked = shares.astype(dtype), stacked.astype(dtype)
-    if jax.default_backend() != "cpu" or stacked.size <= _SMALL_ARRAY:
-        return jnp.sum(lax.expand_dims(shares, range(1, stacked.ndim)) * stacked, axis=0)
-    # On CPU that reduction is up to forty times slower than either form below.
-    if len(shares) <= _FEW_ROWS:
-        return functools.reduce(jnp.add, (shares[i] * stacked[i] for i in range(len(shares))))
-    # Two rows make it a library call; XLA compiles every matrix-vector product on its own.
-    return jnp.tensordot(jnp.stack([shares, shares]), stacked, 1)[0]
-
-
-@jax.jit
-def weighted_moments(shares: jax.Array, stacked: jax.Array) -> tuple[jax.Array, jax.Array]:
-    """The weighted sums of `stacked` and of its square."""
-    stacked = stacked.astype(wide_dtype(stacked))
-    return weighted_sum(shares, stacked), weighted_sum(shares, stacked * stacked)

@@ -1,7 +1,7 @@
 """Reports how `grad_moments` would treat each leaf."""
 
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -9,9 +9,23 @@ import jax.numpy as jnp
 from vogn_optax._distributions.basis import Bases
 from vogn_optax._moments.engine import BatchGradient
 from vogn_optax._moments.inputs import Loss, batch_size, checked_bases
-from vogn_optax._moments.rewrite.reduction import LeafPlan
+from vogn_optax._moments.rewrite.reduction import Estimate
 from vogn_optax._util.checks import check_count
 from vogn_optax._util.trees import Tree, by_path
+
+
+class LeafPlan(NamedTuple):
+    """How one leaf's moments are computed.
+
+    Attributes:
+        rule: The name of the rule.
+        reason: Why it applies.
+        memory: An estimate of the bytes that it holds at once, beside the result.
+    """
+
+    rule: str
+    reason: str
+    memory: int
 
 
 class _Report(dict[str, LeafPlan]):
@@ -71,7 +85,7 @@ def explain(
         _, plans = BatchGradient(loss.gradient(params, args), examples, shares, None).plan(
             checked_bases(basis, params), chunk_size
         )
-        report.update(zip(map("/".join, by_path(params)), plans, strict=True))
+        report.update(zip(map("/".join, by_path(params)), map(_summary, plans), strict=True))
 
     # Shapes alone, so that a mesh that the arrays live on plays no part.
     shapes = jax.tree.map(
@@ -80,3 +94,13 @@ def explain(
     )
     jax.eval_shape(trace, *shapes)
     return report
+
+
+def _summary(estimates: list[Estimate]) -> LeafPlan:
+    """One plan for a leaf that may be put together from several parts."""
+    estimates = [estimate for estimate in estimates if estimate.rule != "shared"] or estimates
+    rules = dict.fromkeys(estimate.rule for estimate in estimates)
+    reasons = list(dict.fromkeys(estimate.reason for estimate in estimates))
+    if any(estimate.remedy for estimate in estimates):
+        reasons.append("far more costly than its gradient")
+    return LeafPlan(" + ".join(rules), "; ".join(reasons), sum(e.memory for e in estimates))

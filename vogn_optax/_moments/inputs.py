@@ -11,7 +11,7 @@ import numpy as np
 from vogn_optax._distributions.basis import Bases, Basis
 from vogn_optax._distributions.protocol import leaf_bases
 from vogn_optax._util.checks import typed_key
-from vogn_optax._util.trees import Tree, by_path, check_real, describe, is_traced, wide_dtype, widen
+from vogn_optax._util.trees import Path, Tree, by_path, check_real, describe, is_traced, wide_dtype
 
 
 class Loss(NamedTuple):
@@ -40,17 +40,30 @@ class Loss(NamedTuple):
         size = batch_size(batch)
         if self.has_rng and key is None:
             raise ValueError("With has_rng=True the loss needs randomness: pass key=.")
-        keys = jax.random.split(typed_key(key), size) if self.has_rng else None
+        keys = _example_keys(typed_key(key), size) if self.has_rng else None
         return jax.tree.map(jnp.asarray, batch), keys
 
 
 def batch_size(batch: Tree) -> int:
     """The length that all the leaves of `batch` share."""
+    for path, leaf in by_path(batch).items():
+        _check_numeric(path, leaf)
     shapes = {path: np.shape(leaf) for path, leaf in by_path(batch).items()}
     if not shapes:
         raise ValueError("batch holds no arrays. Pass a tree of arrays with a leading batch axis.")
     first_path, first = next(iter(shapes.items()))
     for path, shape in shapes.items():
+        if (
+            not shape
+            and path
+            and path[-1] == "0"
+            and (*path[:-1], "1") in shapes
+            and not shapes[*path[:-1], "1"]
+        ):
+            raise ValueError(
+                f"The batch has a Python list of numbers {describe(path[:-1])}, which JAX reads as "
+                "many scalars. Convert it to one array with np.asarray."
+            )
         if not shape:
             raise ValueError(
                 f"The batch leaf {describe(path)} is a scalar. Give it a leading batch axis, or "
@@ -112,15 +125,37 @@ def without_padding(examples: Tree, weights: jax.Array) -> Tree:
     return jax.tree.map(replace, examples)
 
 
-def averageable(aux: Tree) -> Tree:
-    """`aux` as floats."""
+def check_averageable(aux: Tree) -> None:
+    """Raises unless `aux` holds real numbers."""
     for path, leaf in by_path(aux).items():
-        if jnp.issubdtype(leaf.dtype, jax.dtypes.prng_key) or jnp.iscomplexobj(leaf):
+        if jnp.issubdtype(leaf.dtype, jax.dtypes.prng_key) or jnp.issubdtype(
+            leaf.dtype, jnp.complexfloating
+        ):
             raise TypeError(
                 f"aux is averaged over examples, but its leaf {describe(path)} is {leaf.dtype}. "
                 "Return real numbers only."
             )
-    return jax.tree.map(widen, aux)
+
+
+def _example_keys(key: jax.Array, size: int) -> jax.Array:
+    """A key for each example, whose numbers do not depend on the other examples.
+
+    Under `vmap` the "rbg" generators draw for the whole batch from its first key, so an example's
+    numbers would change with the micro-batch that it is in.
+    """
+    if "rbg" in str(jax.random.key_impl(key)):
+        key = jax.random.wrap_key_data(jax.random.bits(key, (2,), jnp.uint32), impl="threefry2x32")
+    return jax.random.split(key, size)
+
+
+def _check_numeric(path: Path, leaf: Any) -> None:
+    kind = getattr(getattr(leaf, "dtype", None), "kind", None)
+    if isinstance(leaf, str | bytes) or kind in ("U", "S", "T", "O"):
+        contents = "Python objects" if kind == "O" else "text"
+        raise TypeError(
+            f"The batch leaf {describe(path)} holds {contents}, which JAX cannot compute with. "
+            "Drop it from the batch if the model does not read it, or else encode it as numbers."
+        )
 
 
 def _check_loss(loss: Any) -> None:

@@ -19,8 +19,13 @@ def run_placed(
     examples: Tree,
     args: tuple[Any, ...],
     out_specs: Callable[[], Any],
+    mixes_examples: Callable[[Tree, Tree, tuple[Any, ...]], bool],
 ) -> tuple[Any, Any, Any]:
-    """`fn(params, examples, args)`. `out_specs` gives the result's layout on an explicit mesh."""
+    """`fn(params, examples, args)`.
+
+    `out_specs` gives the result's layout on an explicit mesh. `mixes_examples` takes the operands
+    of `fn`, and says whether the loss has a collective over the batch.
+    """
     mesh = mesh_of(params, examples, args)
     if mesh.explicit_axes:
         # Explicit sharding has no rules for collectives over a vmap axis, so XLA decides inside.
@@ -32,7 +37,12 @@ def run_placed(
     try:
         return _on_own_device(fn, params, examples, args)
     except (AssertionError, ValueError):
-        # With check_vma, JAX rejects collectives over a vmap axis. Other errors come again.
+        # With check_vma, JAX rejects collectives over a vmap axis, so the loss can only be asked
+        # about them once the check is off. Any other cause of the error is the caller's to see.
+        answers: list[bool] = []
+        unchecked(lambda *given: answers.append(mixes_examples(*given)), params, examples, args)
+        if not any(answers):
+            raise
         return unchecked(fn, params, examples, args)
 
 

@@ -1,4 +1,6 @@
-"""Stops XLA from fusing a computation into its consumers."""
+"""Steers XLA: code for each platform, and computations that it must not fuse."""
+
+from collections.abc import Callable
 
 import jax
 import jax.numpy as jnp
@@ -6,6 +8,11 @@ from jax import lax
 
 from vogn_optax._util.devices import cast_to_varying, varying_axes
 from vogn_optax._util.trees import Tree
+
+
+def on_each_platform(fn: Callable[[bool], Tree]) -> Tree:
+    """`fn(is_cpu)` for the platform that the program is lowered for. Both cases are traced."""
+    return lax.platform_dependent(cpu=lambda: fn(True), default=lambda: fn(False))
 
 
 def prevent_fusion(tree: Tree, opaque: jax.Array) -> Tree:

@@ -10,17 +10,18 @@ from vogn_optax._moments.rewrite.reduction import Target
 from vogn_optax._util.devices import accumulate
 
 # The largest value of a chunk: within a core's cache on CPU, and enough to fill an accelerator.
+# There the reductions run one after another, so this is the budget of the whole step.
 _CPU_CHUNK_BYTES = 2**20
 _ACCELERATOR_CHUNK_BYTES = 2**28
 # Where an example is one row of a product, fewer rows than this are not worth a loop.
 MANY_ROWS = 512
 
 
-def chunk_size(example_bytes: int, target: Target, at_least: int = 1) -> int:
+def chunk_size(example_bytes: int, target: Target, is_cpu: bool, at_least: int = 1) -> int:
     """How many examples to take at once, if each needs `example_bytes`."""
     if target.chunk_size:
         return min(target.chunk_size, target.lane_size)
-    budget = _CPU_CHUNK_BYTES if target.is_cpu else _ACCELERATOR_CHUNK_BYTES
+    budget = _CPU_CHUNK_BYTES if is_cpu else _ACCELERATOR_CHUNK_BYTES
     count = -(-target.lane_size // max(at_least, budget // max(1, example_bytes)))
     return -(-target.lane_size // count)
 

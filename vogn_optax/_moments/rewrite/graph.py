@@ -1,34 +1,68 @@
-"""One example's computation as a graph that can be edited, and run under `vmap`."""
+"""One example's computation as an immutable graph that can be run under `vmap`.
+
+Nothing here is changed once it is made. A rewrite builds new nodes on top of the old values, and
+whatever no output depends on any longer is left out when the graph runs.
+"""
 
 from __future__ import annotations
 
 import dataclasses
+import enum
+import functools
+import itertools
 import math
-from collections import defaultdict
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import jax
+import jax.numpy as jnp
 from jax import lax
 
 from vogn_optax._moments.examples import Examples
 
 
-@dataclasses.dataclass(eq=False)
-class Value:
-    """An array of one example.
+class Op(enum.Enum):
+    """The operations that are this package's own. Every other one is a JAX primitive."""
+
+    BARRIER = "barrier"
+    BASIS = "basis"
+    CONTRACTION = "contraction"
+    CONVOLUTION = "convolution"
+    FACTOR = "factor"
+    MASK = "mask"
+    MOMENTS = "moments"
+    OUTER = "outer product"
+    STEPS = "steps"
+
+
+class Type(NamedTuple):
+    """What is known of an array of one example.
 
     Attributes:
         batched: Whether it may differ between examples. If not, it is called shared.
-        producer: The node that computes it; None for an input or a constant.
-        constant: Its contents, if it is a constant.
     """
 
     shape: tuple[int, ...]
     dtype: Any
     batched: bool
-    producer: Node | None = None
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Value:
+    """An array of one example.
+
+    Attributes:
+        producer: The node that computes it; None for an input or a constant.
+        constant: Its contents, if it is a constant.
+        step: If its producer is a loop that stacks it, the value inside that loop.
+    """
+
+    shape: tuple[int, ...]
+    dtype: Any
+    batched: bool
+    producer: Node | None = dataclasses.field(default=None, repr=False)
     constant: Any = None
+    step: Value | None = None
 
     @property
     def size(self) -> int:
@@ -36,209 +70,270 @@ class Value:
 
     @property
     def nbytes(self) -> int:
-        return self.size * self.dtype.itemsize
+        return self.size * getattr(self.dtype, "itemsize", 0)
 
     @property
-    def op(self) -> str | None:
+    def op(self) -> Hashable:
         return self.producer.op if self.producer else None
 
 
+@dataclasses.dataclass(frozen=True, eq=False)
 class Node:
-    """An operation: `apply(examples, *arrays)` returns a list with an array for each output.
+    """An operation: `apply(examples, *arrays)` returns an array for each output.
 
     Attributes:
-        op: The name of the JAX primitive that it stands for, or one of this package's.
+        op: The primitive that it stands for, such as `lax.mul_p`, or an `Op`.
         pinned: Whether it must run once, on the whole batch: an effect, a collective or a loop.
+        serial: Nodes are made after their inputs, so this number orders any graph.
     """
 
-    def __init__(
-        self,
-        op: str,
-        apply: Callable[..., Sequence[Any]],
-        inputs: Sequence[Value],
-        outputs: Sequence[Value],
-        params: dict[str, Any] | None = None,
-        *,
-        pinned: bool = False,
-    ):
-        self.op, self.apply, self.params, self.pinned = op, apply, params or {}, pinned
-        self.inputs, self.outputs = list(inputs), list(outputs)
-        for output in outputs:
-            output.producer = self
+    op: Hashable
+    apply: Any
+    inputs: Sequence[Value]
+    types: Sequence[Type]
+    params: Mapping[str, Any] = dataclasses.field(default_factory=dict)
+    pinned: bool = False
+    serial: int = dataclasses.field(default_factory=itertools.count().__next__, init=False)
 
-    def run(self, examples: Examples, arrays: list[Any], needed: set[Value]) -> dict[Value, Any]:
-        """The outputs; at least those in `needed`."""
-        return dict(zip(self.outputs, self.apply(examples, *arrays), strict=True))
+    @functools.cached_property
+    def outputs(self) -> list[Value]:
+        return [Value(*kind, producer=self) for kind in self.types]
+
+    def with_inputs(self, inputs: Sequence[Value], *, shared: bool = False) -> Node:
+        """The same operation on other values. With `shared`, none of them is batched."""
+        types = [kind._replace(batched=False) for kind in self.types] if shared else self.types
+        return dataclasses.replace(self, inputs=inputs, types=types)
 
 
-@dataclasses.dataclass
+@dataclasses.dataclass(frozen=True, eq=False)
 class Graph:
     """Whatever `outputs` and the nodes in `effects` depend on, back to `inputs`."""
 
-    inputs: list[Value]
-    outputs: list[Value]
-    effects: list[Node] = dataclasses.field(default_factory=list)
+    inputs: Sequence[Value]
+    outputs: Sequence[Value]
+    effects: Sequence[Node] = ()
 
+    @functools.cached_property
     def nodes(self) -> list[Node]:
         """The live nodes, each after those it depends on."""
-        given = set(self.inputs)
+        given, seen = set(self.inputs), set(self.effects)
+        pending = [*self.outputs, *(value for node in self.effects for value in node.inputs)]
+        while pending:
+            value = pending.pop()
+            if value.producer and value.producer not in seen and value not in given:
+                seen.add(value.producer)
+                pending.extend(value.producer.inputs)
+        return sorted(seen, key=lambda node: node.serial)
 
-        def producers(values: Iterable[Value]) -> list[Node]:
-            return [v.producer for v in values if v.producer and v not in given]
-
-        ordered: list[Node] = []
-        seen: set[Node] = set()
-        stack = [(node, False) for node in reversed(self.effects + producers(self.outputs))]
-        while stack:
-            node, is_ready = stack.pop()
-            if is_ready:
-                ordered.append(node)
-            elif node not in seen:
-                seen.add(node)
-                stack.append((node, True))
-                stack.extend((source, False) for source in reversed(producers(node.inputs)))
-        return ordered
-
-    def consumers(self) -> dict[Value, list[Node]]:
-        """For each value the live nodes that read it, once for each time they do."""
-        readers = defaultdict(list)
-        for node in self.nodes():
+    @functools.cached_property
+    def readers(self) -> dict[Value, list[Node]]:
+        """Every live value, with the nodes that read it, once for each time they do."""
+        readers: dict[Value, list[Node]] = {value: [] for value in self.outputs}
+        for node in self.nodes:
             for value in node.inputs:
-                readers[value].append(node)
+                readers.setdefault(value, []).append(node)
         return readers
 
     def run(self, examples: Examples, arrays: Sequence[Any]) -> list[Any]:
         """The outputs for one example."""
         known = dict(zip(self.inputs, arrays, strict=True))
 
-        def read(values: list[Value]) -> list[Any]:
+        def read(values: Sequence[Value]) -> list[Any]:
             return [known[v] if v.constant is None else v.constant for v in values]
 
-        nodes = self.nodes()
-        needed = {*self.outputs, *(value for node in nodes for value in node.inputs)}
-        for node in nodes:
-            known.update(node.run(examples, read(node.inputs), needed))
+        for node in self.nodes:
+            if isinstance(node, Loop):
+                step = node.live_step(self.readers)
+                outputs, results = step.outputs, step.run(examples, read(step.inputs))
+            else:
+                outputs, results = node.outputs, node.apply(examples, *read(node.inputs))
+            known.update(zip(outputs, results, strict=True))
         return read(self.outputs)
 
 
-class Carry(NamedTuple):
-    """A loop's carried value: outside before it, inside before and after a step, and outside."""
+@dataclasses.dataclass(frozen=True, eq=False, kw_only=True)
+class Loop(Node):
+    """`lax.scan`. Its inputs are the constants, the first carries and the stacked operands.
 
-    first: Value
-    before: Value
-    after: Value
-    last: Value
-
-
-class Scan(Node):
-    """`lax.scan`. Each dictionary maps a value outside the loop to one inside, or the reverse.
+    Its `outputs` are the last carries. `stack` turns any value inside it into a further output.
 
     Attributes:
-        consts: From the body's loop-invariant inputs to the values outside.
-        xs: From the body's inputs for one step to the stacked values outside.
-        ys: From the stacked outputs to the body's values for one step.
+        body: One step. Its inputs match the loop's, and its outputs are the next carries.
     """
 
-    def __init__(
-        self,
-        consts: dict[Value, Value],
-        carries: list[Carry],
-        xs: dict[Value, Value],
-        ys: dict[Value, Value],
-        effects: list[Node],
-        params: dict[str, Any],
-    ):
-        self.op, self.params, self.pinned = "scan", params, True
-        self.consts, self.carries, self.xs, self.ys, self.effects = consts, carries, xs, ys, effects
-        self.relink()
+    body: Graph
+    n_consts: int
 
-    def relink(self) -> None:
-        """Brings `inputs` and `outputs` up to date after an edit."""
-        self.inputs = [*self.consts.values(), *(c.first for c in self.carries), *self.xs.values()]
-        self.outputs = [*(c.last for c in self.carries), *self.ys]
-        for output in self.outputs:
-            output.producer = self
+    @property
+    def length(self) -> int:
+        return self.params["length"]
 
-    def body(self, stacked: Iterable[Value]) -> Graph:
-        """One step, giving the carries and the slices of the `stacked` outputs."""
-        return Graph(
-            [*self.consts, *(c.before for c in self.carries), *self.xs],
-            [*(c.after for c in self.carries), *(self.ys[value] for value in stacked)],
-            self.effects,
-        )
+    @property
+    def carried(self) -> slice:
+        """Where the carries lie among the inputs."""
+        return slice(self.n_consts, self.n_consts + len(self.types))
+
+    @functools.cached_property
+    def consts(self) -> dict[Value, Value]:
+        """From the body's loop-invariant inputs to the values outside."""
+        return dict(zip(self.body.inputs[: self.n_consts], self.inputs, strict=False))
 
     def stack(self, inner: Value) -> Value:
         """The body's value `inner` at every step, as a value outside the loop."""
-        if inner in self.xs:
-            return self.xs[inner]
-        for outer, existing in self.ys.items():
-            if _are_equal(existing, inner):
-                return outer
-        outer = Value((self.params["length"], *inner.shape), inner.dtype, inner.batched)
-        self.ys[outer] = inner
-        self.relink()
-        return outer
+        if inner not in self._stacks:
+            shape = (self.length, *inner.shape)
+            self._stacks[inner] = Value(shape, inner.dtype, inner.batched, self, step=inner)
+        return self._stacks[inner]
 
-    def run(self, examples: Examples, arrays: list[Any], needed: set[Value]) -> dict[Value, Any]:
-        stacked = [value for value in self.ys if value in needed]
-        body, n_consts, n_carries = self.body(stacked), len(self.consts), len(self.carries)
-        consts, rest = arrays[:n_consts], arrays[n_consts:]
+    def live_step(self, wanted: Iterable[Value]) -> Step:
+        """The part of the loop that the `wanted` values need."""
+        own = [value for value in wanted if value.producer is self]
+        stacked = {value: value.step for value in own if value.step}
+        live = [last in own for last in self.outputs]
+        while True:
+            outputs = [*itertools.compress(self.body.outputs, live), *stacked.values()]
+            read = Graph(self.body.inputs, outputs, self.body.effects).readers
+            befores = self.body.inputs[self.carried]
+            grown = [flag or before in read for flag, before in zip(live, befores, strict=True)]
+            if grown == live:
+                break
+            live = grown
+        kept = [True] * len(self.inputs)
+        kept[self.carried] = live
+        body = Graph(list(itertools.compress(self.body.inputs, kept)), outputs, self.body.effects)
+        lasts = list(itertools.compress(self.outputs, live))
+        return Step(self, body, list(itertools.compress(self.inputs, kept)), lasts, list(stacked))
 
-        def step(carry: list[Any], xs: list[Any]) -> tuple[list[Any], list[Any]]:
-            results = body.run(examples, [*consts, *carry, *xs])
-            return results[:n_carries], results[n_carries:]
-
-        last, ys = lax.scan(step, rest[:n_carries], rest[n_carries:], **self.params)
-        return dict(zip([*(c.last for c in self.carries), *stacked], [*last, *ys], strict=True))
+    @functools.cached_property
+    def _stacks(self) -> dict[Value, Value]:
+        start = self.carried.stop
+        return dict(zip(self.body.inputs[start:], self.inputs[start:], strict=True))
 
 
-def _are_equal(a: Value, b: Value) -> bool:
-    """Whether they are one value, or the same join of the same values, as a fused cell makes."""
-    if a.producer and b.producer and a.op == b.op == "concatenate":
-        return a.shape == b.shape and a.producer.inputs == b.producer.inputs
-    return a is b
+class Step(NamedTuple):
+    """A loop without its dead carries. `inputs` and `outputs` match the body's, from outside."""
+
+    loop: Loop
+    body: Graph
+    inputs: list[Value]
+    lasts: list[Value]
+    stacked: list[Value]
+
+    @property
+    def outputs(self) -> list[Value]:
+        return self.lasts + self.stacked
+
+    def run(self, examples: Examples, arrays: list[Any]) -> list[Any]:
+        """The outputs for one example."""
+        consts, rest = arrays[: self.loop.n_consts], arrays[self.loop.n_consts :]
+        count = len(self.lasts)
+
+        def step(carry: list[Any], sliced: Any) -> tuple[list[Any], list[Any]]:
+            index, xs = sliced
+            results = self.body.run(examples.at_step(index), [*consts, *carry, *xs])
+            return results[:count], results[count:]
+
+        indices = jnp.arange(self.loop.length, dtype=jnp.int32)
+        last, ys = lax.scan(step, rest[:count], (indices, rest[count:]), **self.loop.params)
+        return [*last, *ys]
+
+    def rebuilt(self, body: Graph, inputs: Sequence[Value]) -> tuple[Loop, list[Value]]:
+        """A loop like this one around another body, and its values in place of `outputs`."""
+        count, start = len(self.lasts), self.loop.n_consts
+        types = [
+            Type(last.shape, last.dtype, before.batched)
+            for last, before in zip(self.lasts, body.inputs[start:], strict=False)
+        ]
+        carries = Graph(body.inputs, body.outputs[:count], body.effects)
+        loop = dataclasses.replace(self.loop, inputs=inputs, types=types, body=carries)
+        return loop, [*loop.outputs, *map(loop.stack, body.outputs[count:])]
 
 
-def emit(op: str, fn: Callable[..., jax.Array], *inputs: Value, **params: Any) -> Value:
+# (a node, its outputs) -> the values to use in their place
+Rewrite = Callable[[Node, list[Value]], list[Value]]
+
+
+def transform(
+    graph: Graph,
+    rewrite: Rewrite = lambda _, outputs: outputs,
+    inputs: Sequence[Value] | None = None,
+    *,
+    shared: bool = False,
+) -> Graph:
+    """A copy of `graph` in which `rewrite` has seen every node, those inside a loop before it.
+
+    The copy reads `inputs`, if they are given. With `shared`, none of its values is batched.
+    """
+    if inputs is None:
+        inputs = [Value(v.shape, v.dtype, False) if shared else v for v in graph.inputs]
+    values, copies = dict(zip(graph.inputs, inputs, strict=True)), {}
+
+    def read(originals: Sequence[Value]) -> list[Value]:
+        return [values.get(value, value) for value in originals]
+
+    for node in graph.nodes:
+        copy: Node
+        if isinstance(node, Loop):
+            step = node.live_step(graph.readers)
+            body = transform(step.body, rewrite, shared=shared)
+            originals, (copy, outputs) = step.outputs, step.rebuilt(body, read(step.inputs))
+        else:
+            copy = node.with_inputs(read(node.inputs), shared=shared)
+            originals, outputs = node.outputs, copy.outputs
+        copies[node] = copy
+        values.update(zip(originals, rewrite(copy, outputs), strict=True))
+    return Graph(inputs, read(graph.outputs), [copies[node] for node in graph.effects])
+
+
+def emit(
+    op: Hashable,
+    fn: Callable[..., jax.Array],
+    inputs: Sequence[Value],
+    shape: Sequence[int],
+    dtype: Any,
+    **params: Any,
+) -> Value:
     """A new value, `fn` of `inputs`. `params` describe the operation to the rules."""
-    result = jax.eval_shape(fn, *(jax.ShapeDtypeStruct(v.shape, v.dtype) for v in inputs))
-    output = Value(result.shape, result.dtype, any(v.batched for v in inputs))
-    Node(op, lambda _, *arrays: [fn(*arrays)], inputs, [output], params)
-    return output
+    kind = Type(tuple(shape), jnp.dtype(dtype), any(value.batched for value in inputs))
+
+    def apply(_: Examples, *arrays: Any) -> list[jax.Array]:
+        return [jnp.asarray(fn(*map(jnp.asarray, arrays)), dtype)]
+
+    return Node(op, apply, inputs, [kind], params).outputs[0]
+
+
+def filled(shape: tuple[int, ...], number: int, dtype: Any) -> Value:
+    """A shared array that holds one number."""
+    scalar = Value((), jnp.dtype(dtype), False, constant=jnp.dtype(dtype).type(number))
+    fill = functools.partial(jnp.broadcast_to, shape=shape)
+    return emit(lax.broadcast_in_dim_p, fill, [scalar], shape, dtype, broadcast_dimensions=())
+
+
+def emit_sum(terms: Sequence[Value]) -> Value:
+    """The sum of values of one shape."""
+    return functools.reduce(lambda a, b: emit(lax.add_p, jnp.add, [a, b], a.shape, a.dtype), terms)
 
 
 def emit_dot(lhs: Value, rhs: Value, dimension_numbers: Any, precision: Any, dtype: Any) -> Value:
     """A new `dot_general`."""
     params = {"dimension_numbers": dimension_numbers, "precision": precision}
-
-    def dot(a: jax.Array, b: jax.Array) -> jax.Array:
-        return lax.dot_general(a, b, preferred_element_type=dtype, **params)
-
-    return emit("dot_general", dot, lhs, rhs, **params)
-
-
-def redefine(value: Value, source: Value) -> None:
-    """Makes `value` a copy of `source`, for everything that reads it."""
-    Node("copy", lambda _, x: [x], [source], [value])
+    shape = [lhs.shape[axis] for axis in dimension_numbers[1][0]]
+    for operand, free in zip((lhs, rhs), free_axes([lhs, rhs], dimension_numbers), strict=True):
+        shape += [operand.shape[axis] for axis in free]
+    dot = functools.partial(lax.dot_general, preferred_element_type=dtype, **params)
+    return emit(lax.dot_general_p, dot, [lhs, rhs], shape, dtype, **params)
 
 
-def is_zero(value: Value) -> bool:
-    """Whether `value` is known to be all zeros."""
-    while value.producer and value.op in ("broadcast_in_dim", "convert_element_type", "pvary"):
-        value = value.producer.inputs[0]
-    is_scalar = value.constant is not None and not value.shape
-    return is_scalar and not isinstance(value.constant, jax.Array) and bool(value.constant == 0)
+def emit_transpose(value: Value, order: Sequence[int]) -> Value:
+    """A new `transpose`."""
+    shape = [value.shape[axis] for axis in order]
+    transpose = functools.partial(lax.transpose, permutation=order)
+    return emit(lax.transpose_p, transpose, [value], shape, value.dtype, permutation=tuple(order))
 
 
-def addends(value: Value, may_open: Callable[[Node], bool]) -> list[Value]:
-    """The terms of `value` as a sum, looking through the additions that `may_open` allows."""
-    terms, pending = [], [value]
-    while pending:
-        term = pending.pop()
-        node = term.producer
-        is_sum = node is not None and node.op in ("add", "add_any", "copy") and may_open(node)
-        if node and is_sum and all(part.shape == term.shape for part in node.inputs):
-            pending.extend(reversed(node.inputs))
-        elif not is_zero(term):
-            terms.append(term)
-    return terms
+def free_axes(operands: Sequence[Value], dimension_numbers: Any) -> list[list[int]]:
+    """For each operand of a `dot_general`, the axes that are neither summed nor batch axes."""
+    return [
+        [axis for axis in range(len(operand.shape)) if axis not in (*summed, *kept)]
+        for operand, summed, kept in zip(operands, *dimension_numbers, strict=True)
+    ]

@@ -8,153 +8,179 @@ import jax.numpy as jnp
 from jax import lax
 
 from vogn_optax._moments.examples import Examples
-from vogn_optax._moments.rewrite.entrywise import is_move
+from vogn_optax._moments.rewrite.costs import PASS, batched_bytes, expands, multiply_adds
 from vogn_optax._moments.rewrite.graph import (
-    Carry,
     Graph,
+    Loop,
     Node,
-    Scan,
+    Op,
+    Type,
     Value,
-    addends,
     emit,
     emit_dot,
-    is_zero,
-    redefine,
+    emit_sum,
+    filled,
+    transform,
 )
-from vogn_optax._moments.rewrite.tails import Tails, expands
+from vogn_optax._moments.rewrite.linear import addends, is_linear, is_zero
+from vogn_optax._moments.rewrite.tails import Tails
 from vogn_optax._util.devices import accumulate
 
 
-def hoist_accumulators(graph: Graph) -> None:
-    """Replaces each carry that only adds up a weight's gradient by one sum after the loop."""
-    for scan in graph.nodes():
-        if not isinstance(scan, Scan):
-            continue
-        hoist_accumulators(scan.body(scan.ys))
-        body = scan.body(scan.ys)
-        readers = body.consumers()
-        candidates = {c: _increments(c, body, readers) for c in scan.carries if c.after.batched}
-        increments = {carry: terms for carry, terms in candidates.items() if terms}
-        tails = Tails(body, [carry.after for carry in increments])
-        hoist_stacked([t for terms in increments.values() for t in terms], tails)
-        summer = _StepSummer(scan, tails)
-        for carry, terms in increments.items():
-            if expands(tails.cut(terms)):
-                total = _add([carry.first, *map(summer.total, terms)])
-                scan.carries.remove(carry)
-                scan.relink()
-                redefine(carry.last, total)
+def hoist_accumulators(loop: Node, outputs: list[Value]) -> list[Value]:
+    """A rewrite: a carry that only adds up a weight's gradient becomes one sum after the loop."""
+    if not isinstance(loop, Loop):
+        return outputs
+    body = loop.live_step(outputs).body
+    firsts, befores = loop.inputs[loop.carried], body.inputs[loop.carried]
+    increments = {
+        index: terms
+        for index, (before, after) in enumerate(zip(befores, body.outputs, strict=False))
+        if after.batched and (terms := _increments(before, after, body))
+    }
+    tails = Tails(body, [body.outputs[index] for index in increments])
+    summer, outputs = _StepSummer(loop, tails), list(outputs)
+    for index, terms in increments.items():
+        tail = extend_into_loops(tails.cut(terms), tails)
+        if _is_worth_hoisting(tail, loop.length):
+            start = [] if is_zero(firsts[index]) else [firsts[index]]
+            outputs[index] = emit_sum([*start, *map(summer.total, tail.outputs)])
+    return outputs
 
 
-def hoist_stacked(values: list[Value], tails: Tails) -> None:
-    """Where the tails of `values` read gradients that a scan stacked, extends them into it."""
-    for value in tails.cut(values).inputs:
-        scan = value.producer
-        if not (isinstance(scan, Scan) and value in scan.ys and tails.owns(value)):
-            continue
-        inner = scan.ys[value]
-        inner_tails = body_tails(scan, tails)
-        hoist_stacked([inner], inner_tails)
-        if expands(inner_tails.cut([inner])):
-            steps = _over_steps(scan, inner_tails, inner, add_up=False)
-            del scan.ys[value]
-            scan.relink()
-            redefine(value, steps)
-            tails.adopt(steps)
-            tails.adopt(value)
+def extend_into_loops(tail: Graph, tails: Tails) -> Graph:
+    """The tail, together with those of any gradients that it reads from a loop that stacks them."""
+
+    def extended(value: Value) -> Value:
+        loop = value.producer
+        if not (isinstance(loop, Loop) and value.step and tails.owns(value)):
+            return value
+        inner_tails = tails.inside(loop)
+        inner = extend_into_loops(inner_tails.cut([value.step]), inner_tails)
+        if not expands(inner):
+            return value
+        return _over_steps(loop, inner_tails, inner.outputs[0], add_up=False)
+
+    inputs = [extended(value) for value in tail.inputs]
+    if inputs == tail.inputs:
+        return tail
+    return tails.cut(transform(tail, inputs=inputs).outputs)
 
 
-def body_tails(scan: Scan, tails: Tails) -> Tails:
-    """The tails inside a scan: those of the stacked outputs that only pass on into gradients."""
-    return Tails(scan.body(scan.ys), [step for ys, step in scan.ys.items() if tails.owns(ys)])
-
-
-def _increments(carry: Carry, body: Graph, readers: dict[Value, list[Node]]) -> list[Value]:
+def _increments(before: Value, after: Value, body: Graph) -> list[Value]:
     """What a step adds to the carry, if that is all that happens to it; else nothing."""
 
     def uses(value: Value) -> int:
-        return len(readers[value]) + body.outputs.count(value)
+        return len(body.readers.get(value, ())) + body.outputs.count(value)
 
-    terms = addends(carry.after, lambda node: uses(node.outputs[0]) == 1)
-    if carry.before not in terms or uses(carry.before) != 1 or uses(carry.after) != 1:
+    terms = addends(after, lambda node: uses(node.outputs[0]) == 1)
+    if before not in terms or uses(before) != 1 or uses(after) != 1:
         return []
-    return [term for term in terms if term is not carry.before]
+    return [term for term in terms if term is not before]
+
+
+def _is_worth_hoisting(tail: Graph, length: int) -> bool:
+    """Whether to stack the tail's inputs, rather than carry every example's gradient.
+
+    Carrying costs a pass over the gradients at each step. That is affordable where a step has
+    enough positions to hide it, and then it wins if the stacks would be larger. Under `remat` they
+    would undo the saving.
+    """
+    result = tail.outputs[0]
+    is_affordable = 2 * multiply_adds(tail) >= PASS * result.size * len(tail.outputs)
+    is_smaller = 2 * result.nbytes < length * batched_bytes(tail.inputs)
+    return expands(tail) and not (is_affordable and is_smaller)
 
 
 class _StepSummer:
-    """Builds, outside a scan, the sum over its steps of a value inside it."""
+    """Builds, outside a loop, the sum over its steps of a value inside it."""
 
-    def __init__(self, scan: Scan, tails: Tails):
-        self._scan, self._tails = scan, tails
+    def __init__(self, loop: Loop, tails: Tails):
+        self._loop, self._tails = loop, tails
         self._totals: dict[Value, Value] = {}
+        # The body's shared values that are the same at every step, each made again outside.
+        self._fixed = {inner: outer for inner, outer in loop.consts.items() if not inner.batched}
+        for node in tails.graph.nodes:
+            if not node.pinned and all(map(self._outside, node.inputs)):
+                copy = node.with_inputs([self._fixed.get(v, v) for v in node.inputs])
+                self._fixed.update(zip(node.outputs, copy.outputs, strict=True))
 
     def total(self, value: Value) -> Value:
         if value not in self._totals:
             self._totals[value] = self._build(value)
         return self._totals[value]
 
+    def _outside(self, value: Value) -> Value | None:
+        return self._fixed.get(value) if value.constant is None else value
+
     def _build(self, value: Value) -> Value:
         node = value.producer
         if node is not None and node in self._tails:
-            is_sum = node.op in ("add_any", "concatenate")
-            if is_sum or (is_move(node) and node.op != "pad"):
-                # A linear operation commutes with the sum.
-                inputs = [self.total(operand) for operand in node.inputs]
-                outputs = [Value(v.shape, v.dtype, v.batched) for v in node.outputs]
-                Node(node.op, node.apply, inputs, outputs, node.params)
-                self._totals.update(zip(node.outputs, outputs, strict=True))
+            if is_linear(node) and all(v.batched or self._outside(v) for v in node.inputs):
+                # A linear operation that is the same at every step commutes with the sum.
+                copy = node.with_inputs([self._outside(v) or self.total(v) for v in node.inputs])
+                self._totals.update(zip(node.outputs, copy.outputs, strict=True))
                 return self._totals[value]
-            if node.op == "dot_general" and all(map(self._is_worth_stacking, node.inputs)):
+            are_factors = all(
+                v.producer not in self._tails or v.size < value.size for v in node.inputs
+            )
+            if node.op is lax.dot_general_p and are_factors:
                 return self._dot(node)
-            if node.op == "scatter-add" and is_zero(node.inputs[0]):
+            is_placement = node.op in (lax.scatter_add_p, lax.dynamic_update_slice_p)
+            if is_placement and is_zero(node.inputs[0]):
                 return self._scatter(node)
-        return _over_steps(self._scan, self._tails, value, add_up=True)
-
-    def _is_worth_stacking(self, value: Value) -> bool:
-        return value.batched and value.op != "patches"
+        return _over_steps(self._loop, self._tails, value, add_up=True)
 
     def _dot(self, node: Node) -> Value:
         """The steps become one more contracted axis."""
         contracting, batch = jax.tree.map(lambda axis: axis + 1, node.params["dimension_numbers"])
         numbers = tuple((0, *axes) for axes in contracting), batch
-        lhs, rhs = map(self._scan.stack, node.inputs)
+        lhs, rhs = map(self._loop.stack, node.inputs)
         return emit_dot(lhs, rhs, numbers, node.params["precision"], node.outputs[0].dtype)
 
     def _scatter(self, node: Node) -> Value:
         """The steps become one more axis of the indices."""
-        old, mode, table = node.params["dimension_numbers"], node.params["mode"], node.outputs[0]
-        numbers = old._replace(
-            update_window_dims=tuple(axis + 1 for axis in old.update_window_dims),
-            scatter_indices_batching_dims=tuple(a + 1 for a in old.scatter_indices_batching_dims),
+        table = node.outputs[0]
+        if node.op is lax.scatter_add_p:
+            _, indices, update = node.inputs
+            numbers, mode = node.params["dimension_numbers"], node.params["mode"]
+        else:
+            _, update, *starts = node.inputs
+            axes, mode = tuple(range(len(starts))), lax.GatherScatterMode.CLIP
+            indices = emit(Op.FACTOR, lambda *i: jnp.stack(i), starts, [len(axes)], jnp.int32)
+            numbers = lax.ScatterDimensionNumbers(axes, (), axes)
+        numbers = numbers._replace(
+            update_window_dims=tuple(axis + 1 for axis in numbers.update_window_dims),
+            scatter_indices_batching_dims=tuple(
+                axis + 1 for axis in numbers.scatter_indices_batching_dims
+            ),
         )
-        zero = Value((), table.dtype, False, constant=table.dtype.type(0))
-        zeros = emit("broadcast_in_dim", lambda x: jnp.full(table.shape, x), zero)
+        if expands(self._tails.cut([update])):
+            updates = _over_steps(self._loop, self._tails, update, add_up=False)
+        else:
+            updates = self._loop.stack(update)
         params = {"dimension_numbers": numbers, "mode": mode}
+        inputs = [filled(table.shape, 0, table.dtype), self._loop.stack(indices), updates]
         scatter = functools.partial(lax.scatter_add, **params)
-        return emit(
-            "scatter-add", scatter, zeros, *map(self._scan.stack, node.inputs[1:]), **params
-        )
+        return emit(lax.scatter_add_p, scatter, inputs, table.shape, table.dtype, **params)
 
 
-def _over_steps(scan: Scan, tails: Tails, value: Value, *, add_up: bool) -> Value:
-    """A node after the scan that runs the tail of `value` for each step, and adds or stacks."""
+def _over_steps(loop: Loop, tails: Tails, value: Value, *, add_up: bool) -> Value:
+    """A node after the loop that runs the tail of `value` for each step, and adds or stacks."""
     tail = tails.cut([value], recompute_shared=True)
-    is_fixed = [inner in scan.consts for inner in tail.inputs]
-    inputs = [scan.consts.get(inner) or scan.stack(inner) for inner in tail.inputs]
-    length = scan.params["length"]
+    is_fixed = [inner in loop.consts for inner in tail.inputs]
+    inputs = [loop.consts.get(inner) or loop.stack(inner) for inner in tail.inputs]
+    length = loop.length
 
     def apply(examples: Examples, *arrays: Any) -> list[jax.Array]:
         def step(index: jax.Array) -> jax.Array:
-            sliced = [x if fixed else x[index] for x, fixed in zip(arrays, is_fixed, strict=True)]
+            sliced = [
+                x if fixed else jnp.asarray(x)[index]
+                for x, fixed in zip(arrays, is_fixed, strict=True)
+            ]
             return jnp.asarray(tail.run(examples, sliced)[0])
 
         return [accumulate(step, length) if add_up else lax.map(step, jnp.arange(length))]
 
-    output = Value(value.shape if add_up else (length, *value.shape), value.dtype, value.batched)
-    Node("steps", apply, inputs, [output])
-    return output
-
-
-def _add(terms: list[Value]) -> Value:
-    terms = [term for term in terms if not is_zero(term)]
-    return functools.reduce(lambda a, b: emit("add_any", jnp.add, a, b), terms)
+    kind = Type(value.shape if add_up else (length, *value.shape), value.dtype, value.batched)
+    return Node(Op.STEPS, apply, inputs, [kind], {"tail": tail, "length": length}).outputs[0]

@@ -1,13 +1,14 @@
 """Finds the tails: the last operations before each gradient, which expand it to a leaf's size."""
 
+from collections import Counter
 from collections.abc import Iterable
 
-from vogn_optax._moments.rewrite.graph import Graph, Node, Value
+from jax import lax
+
+from vogn_optax._moments.rewrite.graph import Graph, Loop, Node, Value
 
 # Operations that combine several gradients without multiplying one example's values together.
-_COMBINING = ("add", "add_any", "sub", "concatenate", "stack", "select_n")
-# Operations that only repeat their input: cheaper to redo for a chunk than to keep.
-_REPEATING = ("patches", "broadcast_in_dim")
+_COMBINING = frozenset({lax.add_p, lax.sub_p, lax.concatenate_p, lax.stack_p, lax.select_n_p})
 
 
 class Tails:
@@ -15,33 +16,34 @@ class Tails:
 
     Walking back from a gradient, a tail passes through operations with one batched operand and
     through sums. It ends after the first product of batched values, and before any value that the
-    rest of the graph reads. Which nodes it takes affects speed and memory, never the result.
+    rest of the graph reads. Nodes that a rule builds later, on top of the graph, belong to the
+    tails too. Which nodes they take affects speed and memory, never the result.
     """
 
     def __init__(self, graph: Graph, gradients: Iterable[Value]):
-        self._readers = graph.consumers()
-        self._plain = list(graph.outputs)
-        for gradient in gradients:
-            self._plain.remove(gradient)
-        self.nodes: set[Node] = set()
-        for node in reversed(graph.nodes()):
-            is_batched = any(value.batched for value in node.outputs)
-            if is_batched and not node.pinned and all(map(self.owns, node.outputs)):
-                self.nodes.add(node)
+        self.graph = graph
+        self._plain = Counter(graph.outputs) - Counter(gradients)
+        self._rest: set[Node] = set()
+        for node in reversed(graph.nodes):
+            if not (node in self and all(map(self.owns, node.outputs))):
+                self._rest.add(node)
 
     def owns(self, value: Value) -> bool:
         """Whether `value` only ever passes on into gradients."""
         return value not in self._plain and all(
-            reader in self.nodes and _passes_gradient(reader) for reader in self._readers[value]
+            reader in self and _passes_gradient(reader)
+            for reader in self.graph.readers.get(value, ())
         )
 
-    def adopt(self, value: Value) -> None:
-        """Makes the new node that computes `value` part of the tails."""
-        if value.producer:
-            self.nodes.add(value.producer)
-
     def __contains__(self, node: Node | None) -> bool:
-        return node in self.nodes
+        if node is None or node.pinned or node in self._rest:
+            return False
+        return any(kind.batched for kind in node.types)
+
+    def inside(self, loop: Loop) -> "Tails":
+        """The tails in a loop: those of the stacked outputs that only pass on into gradients."""
+        step = loop.live_step(self.graph.readers)
+        return Tails(step.body, [v.step for v in step.stacked if v.step and self.owns(v)])
 
     def cut(self, outputs: Iterable[Value], *, recompute_shared: bool = False) -> Graph:
         """The tails that end in `outputs`, as a graph whose inputs come from the rest.
@@ -56,23 +58,15 @@ class Tails:
                 continue
             seen.add(value)
             node = value.producer
-            is_cheap = value.op in _REPEATING or (recompute_shared and not value.batched)
-            if node and (node in self.nodes or (is_cheap and not node.pinned)):
+            # A broadcast is cheaper to redo for a chunk than to keep.
+            is_cheap = value.op is lax.broadcast_in_dim_p or (
+                recompute_shared and not value.batched
+            )
+            if node and (node in self or (is_cheap and not node.pinned)):
                 pending.extend(reversed(node.inputs))
             else:
                 inputs.append(value)
         return Graph(inputs, outputs)
-
-
-def peak_bytes(tail: Graph) -> int:
-    """The largest batched value that the tail computes for one example."""
-    sizes = [v.nbytes for node in tail.nodes() for v in node.outputs if v.batched]
-    return max(sizes, default=0)
-
-
-def expands(tail: Graph) -> bool:
-    """Whether the tail makes something larger than what it reads."""
-    return peak_bytes(tail) > sum(value.nbytes for value in tail.inputs if value.batched)
 
 
 def _passes_gradient(node: Node) -> bool:

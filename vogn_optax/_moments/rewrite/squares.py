@@ -1,0 +1,182 @@
+"""The arithmetic of the closed forms. Factors here have the batch as a further first axis.
+
+A shared factor has length 1 on that axis.
+"""
+
+import functools
+import itertools
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+from vogn_optax._moments.rewrite.terms import add_rows, at_rows, contract
+from vogn_optax._util.devices import cast_to_varying, varying_axes
+
+# Cross terms have both signs, so an accelerator's rounding of their operands would not average out.
+_CROSS_PRECISION = lax.Precision.HIGHEST
+# Up to this many rows, comparing all pairs finds the repeated ones faster than a search does.
+_FEW_ROWS = 256
+
+
+class Group(NamedTuple):
+    """The arrays of a `Product`, for the whole batch."""
+
+    left: jax.Array
+    right: jax.Array
+    scale: jax.Array | None
+
+
+def sum_of_group(shares: jax.Array, group: Group, precision: Any) -> jax.Array:
+    """Σᵢ sharesᵢ gᵢ."""
+    return _scaled(_sum_over_batch(shares, group.left, group.right, precision), group.scale)
+
+
+def sum_of_squares(shares: jax.Array, groups: Sequence[Group], precision: Any) -> jax.Array:
+    """Σᵢ sharesᵢ gᵢ², where gᵢ is the sum of the groups."""
+    parts = [_scaled(_own_square(shares, g, precision), g.scale, g.scale) for g in groups]
+    for one, other in itertools.combinations(groups, 2):
+        sides = min(
+            itertools.permutations(other[:2]),
+            key=lambda pair, one=one: sum(map(_joint_size, one[:2], pair)),  # type: ignore[misc]
+        )
+        left, right = map(_all_pairs, one[:2], sides)
+        cross = _sum_over_batch(2 * shares, left, right, _CROSS_PRECISION)
+        parts.append(_scaled(cross, one.scale, other.scale))
+    return functools.reduce(jnp.add, parts)
+
+
+@jax.jit
+def without_cancellation(left: jax.Array, right: jax.Array) -> tuple[jax.Array, jax.Array]:
+    """One example's factors, changed so that the terms of their sum are nearly orthogonal.
+
+    Where uses of a weight nearly cancel, squaring them pair by pair would subtract large squares
+    and leave only rounding. Gram–Schmidt on each side does the subtraction before the square.
+    """
+    left, right = cast_to_varying((left, right), varying_axes(left, right))
+    left, right = _orthogonalised(left, right)
+    right, left = _orthogonalised(right, left)
+    return left, right
+
+
+def merged_rows(
+    shape: Sequence[int], axes: Sequence[int], updates: jax.Array, *indices: jax.Array
+) -> jax.Array:
+    """One example's rows, with those that share a place added into one of them and the rest 0."""
+    if len(updates) == 1:
+        return updates
+    places = jnp.ravel_multi_index(indices, [shape[axis] for axis in axes], mode="clip")
+    if len(places) <= _FEW_ROWS:
+        chosen = jnp.argmax(places[:, None] == places[None], axis=1)
+    else:
+        order = jnp.argsort(places)
+        chosen = order[jnp.searchsorted(places[order], places)]
+    return jnp.zeros_like(updates).at[chosen].add(updates)
+
+
+def with_rows(
+    table: jax.Array, axes: Sequence[int], indices: Sequence[jax.Array], rows: jax.Array
+) -> jax.Array:
+    """`table` plus the rows of every example."""
+    flat = [jnp.broadcast_to(index, rows.shape[:2]).ravel() for index in indices]
+    return add_rows(table, axes, flat, rows.reshape(-1, *rows.shape[2:]))
+
+
+def group_at_rows(group: Group, axes: Sequence[int], indices: Sequence[jax.Array]) -> jax.Array:
+    """Each example's value of the group, on that example's rows."""
+
+    def one(left: jax.Array, right: jax.Array, *indices: jax.Array) -> jax.Array:
+        # The rows take the place of the first indexed axis, so that this is a matrix product.
+        def pick(x: jax.Array) -> jax.Array:
+            if all(x.shape[axis + 1] == 1 for axis in axes):
+                return x
+            return at_rows(x, axes, indices).swapaxes(0, axes[0] + 2)[0]
+
+        total = contract(pick(left), pick(right), _CROSS_PRECISION)
+        total = total if group.scale is None else total * pick(group.scale[None])[0]
+        return total[None].swapaxes(0, axes[0] + 1)
+
+    operands = [group.left, group.right, *indices]
+    size = max(map(len, operands))
+    return jax.vmap(one)(*(jnp.broadcast_to(x, (size, *x.shape[1:])) for x in operands))
+
+
+def weighted(shares: jax.Array, x: jax.Array) -> jax.Array:
+    """Each example's `x` times its share."""
+    return lax.expand_dims(shares.astype(x.dtype), range(1, x.ndim)) * x
+
+
+def _own_square(shares: jax.Array, group: Group, precision: Any) -> jax.Array:
+    left, right, _ = group
+    rank = left.shape[1]
+    if rank == 1:
+        return _sum_over_batch(shares, left * left, right * right, precision)
+    if len(left) > 1:
+        pairs = _distinct_pairs(left, 1), _distinct_pairs(right, 2)
+        return _sum_over_batch(shares, *pairs, _CROSS_PRECISION)
+    # With a shared left factor, the sum over the batch is a small covariance of the right one.
+    covariance = jnp.einsum(
+        "bs...,bt...->st...", weighted(shares, right), right, precision=_CROSS_PRECISION
+    )
+    s, t = np.triu_indices(rank)
+    counts = lax.expand_dims(np.where(s == t, 1, 2).astype(right.dtype), range(1, right.ndim - 1))
+    return contract(left[0, s] * left[0, t], counts * covariance[s, t], _CROSS_PRECISION)
+
+
+def _sum_over_batch(
+    shares: jax.Array, left: jax.Array, right: jax.Array, precision: Any
+) -> jax.Array:
+    """Σᵢ sharesᵢ Σₖ leftᵢₖ · rightᵢₖ."""
+    if len(right) < len(left) or (len(right) == len(left) and left.size < right.size):
+        left, right = right, left
+    right = weighted(shares, right)
+    right = right.sum(0, keepdims=True) if len(left) < len(right) else right
+    return contract(*(x.reshape(-1, *x.shape[2:]) for x in (left, right)), precision)
+
+
+def _scaled(total: jax.Array, *scales: jax.Array | None) -> jax.Array:
+    for scale in scales:
+        total = total if scale is None else total * scale.astype(total.dtype)
+    return total
+
+
+def _joint_size(a: jax.Array, b: jax.Array) -> int:
+    return int(np.prod(np.broadcast_shapes(a.shape[2:], b.shape[2:])))
+
+
+def _all_pairs(a: jax.Array, b: jax.Array) -> jax.Array:
+    products = a[:, :, None] * b[:, None]
+    return products.reshape(len(products), -1, *products.shape[3:])
+
+
+def _distinct_pairs(factor: jax.Array, cross_weight: int) -> jax.Array:
+    """The products of all pairs along the rank axis, those of distinct members weighted."""
+    rank = factor.shape[1]
+    crossed = [cross_weight * factor[:, gap:] * factor[:, :-gap] for gap in range(1, rank)]
+    return jnp.concatenate([factor * factor, *crossed], axis=1)
+
+
+def _orthogonalised(left: jax.Array, right: jax.Array) -> tuple[jax.Array, jax.Array]:
+    """The same Σₖ left[k] · right[k], with the rows of `left` orthogonal to each other."""
+    axes = tuple(axis for axis in range(1, left.ndim) if right.shape[axis] == 1)
+    ranks = lax.broadcasted_iota(jnp.int32, (len(left),) + (1,) * (left.ndim - 1), 0)
+
+    def step(factors: tuple[jax.Array, jax.Array], index: jax.Array) -> tuple[Any, None]:
+        left, right = factors
+        pivot = lax.dynamic_index_in_dim(left, index)
+        # Any coefficients keep the sum, so derivatives need not pass through them.
+        overlaps = lax.stop_gradient(jnp.sum(left * pivot, axes, keepdims=True))
+        square = lax.dynamic_index_in_dim(overlaps, index)
+        norm = jnp.sqrt(jnp.where(square > 0, square, 1))
+        unit, amounts = pivot / norm, jnp.where(ranks > index, overlaps / norm, 0)
+        gathered = jnp.sum(jnp.where(ranks == index, norm, amounts) * right, 0, keepdims=True)
+        is_pivot = ranks == index
+        return (
+            jnp.where(is_pivot, unit, left - amounts * unit),
+            jnp.where(is_pivot, gathered, right),
+        ), None
+
+    return lax.scan(step, (left, right), jnp.arange(len(left) - 1, dtype=jnp.int32))[0]
