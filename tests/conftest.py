@@ -5,8 +5,14 @@ import pytest
 
 
 @pytest.fixture(scope="session")
-def format_1(tmp_path_factory):
-    """The folder of samples that the first release wrote. See storage/write_samples.py."""
-    folder = tmp_path_factory.mktemp("format_1")
-    shutil.unpack_archive(Path(__file__).parent / "data" / "format_1.zip", folder)
+def samples(tmp_path_factory):
+    """A folder with each stored format's samples under its number. See storage/write_samples.py."""
+    folder = tmp_path_factory.mktemp("samples")
+    for archive in (Path(__file__).parent / "data").glob("format_*.zip"):
+        shutil.unpack_archive(archive, folder / archive.stem.removeprefix("format_"))
     return folder
+
+
+@pytest.fixture
+def format_1(samples):
+    return samples / "1"

@@ -19,7 +19,7 @@ from flax import nnx, serialization
 
 import vogn_optax as vo
 
-STORED_STEPS, FURTHER_STEPS = 5, 3
+FURTHER_STEPS = 3
 KEY = jax.random.key(0)
 
 
@@ -43,6 +43,7 @@ class Run(NamedTuple):
     parts: Callable
     # Gives a state the prior that the run trains under, or with `None` only room for one.
     set_prior: Callable = lambda state, prior: state
+    stored_steps: int = 5
 
     def train(self, state, first, count):
         for step in range(first, first + count):
@@ -200,9 +201,27 @@ def nnx_batch_norm():
     return Run(fresh, step, parts)
 
 
-RUNS = {
-    run.__name__: run
-    for run in (linen_batch_norm, nnx_batch_norm, prior, partition, injected, fields_named_value)
+def correlated():
+    """Its basis has been refreshed by the time that it is stored, and its prior has one too."""
+    run = _layers_run(vo.vogn(0.01, 50, rank=2, curvature_rate=0.1))
+
+    def set_prior(state, prior):
+        if prior is not None:
+            params, opt_state = run.train(run.fresh, 100, 30)
+            prior = vo.next_prior(opt_state, params)
+        return state[0], vo.with_prior(state[1], prior)
+
+    return run._replace(set_prior=set_prior, stored_steps=30)
+
+
+def automatic():
+    return _layers_run(vo.auto_vogn(50, 100, rank=2))._replace(stored_steps=30)
+
+
+# The runs that each format's sample holds.
+FORMATS = {
+    1: (linen_batch_norm, nnx_batch_norm, prior, partition, injected, fields_named_value),
+    2: (correlated, automatic),
 }
 
 
@@ -242,7 +261,10 @@ def from_file(path, run):
         # Equinox reads by position, so its template needs room for the prior.
         return eqx.tree_deserialise_leaves(path, run.set_prior(run.fresh, None))
     if path.suffix == ".msgpack":
-        return _impure(serialization.from_bytes(_pure(run.fresh), path.read_bytes()), run.fresh)
+        # So does Flax's, if the prior has a basis.
+        is_rotated = vo.posterior(*run.parts(run.fresh)[:2]).basis
+        template = run.set_prior(run.fresh, None) if is_rotated else run.fresh
+        return _impure(serialization.from_bytes(_pure(template), path.read_bytes()), template)
     found = pickle.loads(path.read_bytes())
     if isinstance(run.fresh, vo.linen.TrainState):
         return run.fresh.replace(**found)

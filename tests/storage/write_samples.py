@@ -3,7 +3,7 @@
 tests/data/format_1.zip came from commit bf52f51:
 
     git worktree add ../released bf52f51
-    PYTHONPATH=$PWD/../released python tests/storage/write_samples.py tests/data/format_1.zip
+    PYTHONPATH=$PWD/../released python tests/storage/write_samples.py 1
 """
 
 import json
@@ -21,13 +21,13 @@ COMMAND_FLAGS = "--epochs 3 --batch-size 16 --num-samples 0 --momentum 0.8"
 
 
 def write_run(folder, run, sample_runs):
-    state = run.train(run.start(), 0, sample_runs.STORED_STEPS)
+    state = run.train(run.start(), 0, run.stored_steps)
     opt_state, params, variables = run.parts(state)
-    vo.checkpoint.save(folder / "run", sample_runs.STORED_STEPS, state, settings={"seed": 1})
+    vo.checkpoint.save(folder / "run", run.stored_steps, state, settings={"seed": 1})
     vo.checkpoint.save_posterior(folder / "posterior", vo.posterior(opt_state, params), variables)
     for suffix, contents in sample_runs.to_files(state).items():
         (folder / f"state.{suffix}").write_bytes(contents)
-    later = run.train(state, sample_runs.STORED_STEPS, sample_runs.FURTHER_STEPS)
+    later = run.train(state, run.stored_steps, sample_runs.FURTHER_STEPS)
     np.savez(folder / "numbers.npz", stored=run.numbers(state), later=run.numbers(later))
 
 
@@ -47,18 +47,20 @@ def write_command(folder):
         shutil.rmtree(folder / "run" / method / "step_3")
 
 
-def main(target):
+def main(version):
     print("Writing with", vo.__file__)
     # The package is loaded by now, so only the runs' definitions come from this checkout.
-    sys.path.insert(0, str(Path(__file__).resolve().parents[2]))
+    root = Path(__file__).resolve().parents[2]
+    sys.path.insert(0, str(root))
     from tests.storage import sample_runs
 
     with tempfile.TemporaryDirectory() as temporary:
-        for name, build in sample_runs.RUNS.items():
-            write_run(Path(temporary, name), build(), sample_runs)
-        write_command(Path(temporary, "command"))
-        shutil.make_archive(target.removesuffix(".zip"), "zip", temporary)
+        for build in sample_runs.FORMATS[version]:
+            write_run(Path(temporary, build.__name__), build(), sample_runs)
+        if version == 1:
+            write_command(Path(temporary, "command"))
+        shutil.make_archive(root / "tests" / "data" / f"format_{version}", "zip", temporary)
 
 
 if __name__ == "__main__":
-    main(sys.argv[1])
+    main(int(sys.argv[1]))
