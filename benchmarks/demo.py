@@ -1,8 +1,8 @@
-"""The data, the settings and the claim of the command's default run.
+"""The data, the settings and the figures of the command's default run.
 
 python -m benchmarks.demo bundle   # rebuild the bundled images
-python -m benchmarks.demo tune     # the same number of trials for each method, on validation data
-python -m benchmarks.demo seeds    # the default run on ten seeds
+python -m benchmarks.demo tune     # choose Adam's settings on the validation images
+python -m benchmarks.demo seeds    # the default run, on seeds that the tuning did not use
 """
 
 import argparse
@@ -16,17 +16,13 @@ from benchmarks import fashion
 from benchmarks.store import RESULTS, Store
 from vogn_optax._command import data, report
 from vogn_optax._command.options import parse
+from vogn_optax._command.recipes import Recipe
 from vogn_optax._command.training import Trainer
 
 BUNDLED = Path(vogn_optax._command.__file__).parent / "bundled"
-SIZE = 4000
-TRIALS = {
-    "adam": [["--adam-learning-rate", f"{rate:.2g}"] for rate in np.geomspace(1e-4, 1.28e-2, 8)],
-    "vogn": [
-        ["--learning-rate", rate, "--augmentation-factor", factor]
-        for rate, factor in itertools.product(("2.5e-4", "5e-4", "1e-3", "2e-3"), ("5", "10"))
-    ],
-}
+SIZE, VALIDATION_SIZE = 4000, 1000
+TUNING_SEED, TEST_SEEDS = 100, range(3)
+ADAM_RATES, ADAM_L2S = ("1e-3", "3e-3", "1e-2", "3e-2"), ("3e-4", "1e-3", "3e-3")
 
 
 def halve(images: np.ndarray) -> np.ndarray:
@@ -41,6 +37,8 @@ def bundle() -> None:
         BUNDLED / "fashion.npz",
         x_train=halve(x_train[:SIZE]),
         y_train=y_train[:SIZE].astype(np.uint8),
+        x_val=halve(x_train[-VALIDATION_SIZE:]),
+        y_val=y_train[-VALIDATION_SIZE:].astype(np.uint8),
         x_test=halve(x_test[:SIZE]),
         y_test=y_test[:SIZE].astype(np.uint8),
     )
@@ -48,34 +46,37 @@ def bundle() -> None:
     np.savez_compressed(BUNDLED / "digits.npz", images=digits)
 
 
-def run(method: str, dataset: data.Dataset, flags: list[str], split: str) -> dict[str, float]:
-    options = parse(flags)
+def run(method: str, flags: list[str], split: str) -> dict[str, float]:
+    """One method's scores on `split`, after calibration on the validation images."""
+    recipe = Recipe(parse(flags))
 
     def scores() -> dict[str, float]:
-        trainer = Trainer(method, dataset, options)
+        dataset = data.load(None, None, with_validation=True)
+        trainer = Trainer(method, dataset, recipe)
         trainer.train(lambda *_: None)
-        logits = trainer.logits(dataset.test.images, dataset.unfamiliar)
-        return report.evaluate(*logits, dataset.test.labels, trainer.seconds).scores
+        scored = dataset._replace(test=getattr(dataset, split))
+        classifier = trainer.classifier().calibrated(dataset.validation)
+        return report.evaluate(classifier, scored, trainer.seconds).scores
 
-    settings = {"method": method, "split": split, "flags": flags}
+    settings = {"method": method, "split": split} | recipe.settings(method)
     result = Store(RESULTS / "demo.jsonl").cached(settings, scores)
-    print(method, *flags, *(f"{k} {v:.4f}" for k, v in result.items() if k != "seconds"))
+    print(method, *flags, *(f"{name} {value:.4f}" for name, value in result.items()), flush=True)
     return result
 
 
 def tune() -> None:
-    images, labels = fashion.load("train")
-    validation = data.Split(halve(images[-SIZE:])[..., None] / np.float32(255), labels[-SIZE:])
-    dataset = data.load(None, None)._replace(test=validation)
-    for method, trials in TRIALS.items():
-        losses = [run(method, dataset, flags, "validation")["nll"] for flags in trials]
-        print("lowest validation NLL:", *trials[np.argmin(losses)])
+    """VOGN gets no trials: it runs as `auto_vogn` sets it."""
+    trials = [
+        ["--seed", str(TUNING_SEED), "--adam-learning-rate", rate, "--adam-l2", l2]
+        for rate, l2 in itertools.product(ADAM_RATES, ADAM_L2S)
+    ]
+    losses = [run("adam", flags, "validation")["nll"] for flags in trials]
+    print("lowest validation NLL:", *trials[np.argmin(losses)][2:])
 
 
 def seeds() -> None:
-    dataset = data.load(None, None)
-    for method in TRIALS:
-        rows = [run(method, dataset, ["--seed", str(seed)], "test") for seed in range(10)]
+    for method in report.TITLES:
+        rows = [run(method, ["--seed", str(seed)], "test") for seed in TEST_SEEDS]
         for name in ("accuracy", "nll", "ece", "ood_auroc"):
             values = [row[name] for row in rows]
             print(f"{method} {name}: {np.mean(values):.3f} ({min(values):.3f}-{max(values):.3f})")

@@ -11,7 +11,7 @@ import vogn_optax as vo
 ROOT = Path(vo.__file__).parent
 # A module may import from its own layer and from those below.
 LAYERS = [
-    "__main__ _command",
+    "__main__ command _command",
     "__init__",
     "linen nnx equinox checkpoint metrics _state _gaussian",
     "_training",
@@ -87,6 +87,7 @@ def test_the_public_names():
         "nnx",
         "equinox",
         "checkpoint",
+        "command",
     } == set(vo.__all__)
     assert " ".join(sorted(vo.__all__)) == (
         "BATCH_AXIS Gaussian Moments auto_vogn calibrate check_loss diagnostics elbo explain "

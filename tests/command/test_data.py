@@ -8,7 +8,7 @@ import zipfile
 import numpy as np
 import pytest
 
-from tests.oracles import assert_close
+from tests.oracles import assert_close, assert_identical
 from vogn_optax._command import data
 from vogn_optax._command.batches import crop_and_flip, epoch_batches
 from vogn_optax._command.errors import InputError
@@ -55,6 +55,41 @@ def test_forms_of_npz(tmp_path, arrays, images, labels):
     assert_loads_as(tmp_path / "d.npz", arrays)
 
 
+@pytest.mark.parametrize(
+    "shape", [(14, 14, 2), (14, 10, 2), (4, 4, 2), (8, 8, 13), (20, 30, 5), (3, 3, 1), (6, 6, 3)]
+)
+def test_channels_come_first_or_last(tmp_path, shape):
+    images = np.random.default_rng(0).integers(0, 256, (12, *shape))
+    found = []
+    for x in (images, images.transpose(0, 3, 1, 2)):
+        np.savez(tmp_path / "d.npz", x=x, y=np.arange(12) % 2)
+        found.append(data.load(tmp_path / "d.npz", tmp_path / "d.npz"))
+    assert found[0].train.images.shape[1:] == shape
+    assert_identical(found[0][:4], found[1][:4])
+
+
+def test_a_shape_that_leaves_the_channels_open_needs_the_flag(tmp_path):
+    path = tmp_path / "d.npz"
+    np.savez(path, x=np.random.default_rng(0).random((12, 8, 5, 9)), y=np.arange(12) % 2)
+    with pytest.raises(InputError, match="--channels"):
+        data.load(path, None)
+    assert data.load(path, path, channels="first").train.images.shape[1:] == (5, 9, 8)
+
+
+def test_validation_images_are_never_trained_on(tmp_path, arrays):
+    def load(**saved):
+        np.savez(tmp_path / "d.npz", **saved)
+        return data.load(tmp_path / "d.npz", tmp_path / "d.npz", with_validation=True)
+
+    made = load(x=np.arange(720 * 4).reshape(720, 2, 2), y=np.arange(720) % 3)
+    assert [len(split.labels) for split in made[:3]] == [540, 60, 120]
+    assert len(np.unique(np.concatenate([split.images for split in made[:3]]), axis=0)) == 720
+    given = load(**arrays, val_images=arrays["x_test"][:20], val_labels=arrays["y_test"][:20])
+    assert len(given.train.labels) == 64
+    assert_identical(given.validation, data.Split(*(x[:20] for x in given.test)))
+    assert load(**arrays).validation is None
+
+
 @pytest.mark.parametrize(("suffix", "pack"), [("", bytes), (".gz", gzip.compress), (".gz", bytes)])
 def test_idx_folders(tmp_path, arrays, suffix, pack):
     for key, name in IDX_NAMES.items():
@@ -82,7 +117,9 @@ def test_a_sixth_is_held_out_when_there_is_no_test_split(tmp_path, arrays):
             "x_test: image 0 has a pixel that is not finite",
         ),
         (lambda a: {"x_test": a["x_test"] / 255}, "scale them alike"),
-        (lambda a: {"x_test": a["x_test"][:, :4]}, "but test images are"),
+        (lambda a: {"x_test": a["x_test"] // 255}, "scale them alike"),
+        (lambda a: {"y_test": a["y_test"].astype(str)}, "test label '1' .* from 0 to 2"),
+        (lambda a: {"x_test": a["x_test"][:, :4]}, r"are \(6, 6, 1\) .* these are \(4, 6, 1\)"),
         (lambda a: {"y_test": a["y_test"] + 1}, "test label 3"),
         (lambda a: {"y_train": a["y_train"] / 2}, "label 1 is 0.5"),
         (lambda a: {"y_train": 0 * a["y_train"]}, "two classes"),
@@ -125,6 +162,29 @@ def test_damaged_npz(npz):
         archive.writestr("x.npy", header.getvalue())
     with pytest.raises(InputError, match="header promises"):
         data.load(npz, None)
+
+
+def test_any_damage_to_a_header_is_an_input_error(tmp_path):
+    whole, rng = io.BytesIO(), np.random.default_rng(0)
+    np.save(whole, np.ones((3, 2, 2)))
+    for _ in range(400):
+        raw = bytearray(whole.getvalue())
+        for place in rng.integers(0, 72, 2):
+            raw[place] = rng.choice(list(b"(){}[]'\",:-0 9#\n\0\xffOV"))
+        with zipfile.ZipFile(tmp_path / "d.npz", "w") as archive:
+            archive.writestr("x.npy", bytes(raw))
+        with pytest.raises(InputError, match=r"d\.npz") as caught:
+            data.load(tmp_path / "d.npz", None)
+        assert "\n" not in str(caught.value)
+
+
+@pytest.mark.parametrize(
+    ("name", "remedy"), [("train-images-idx3-ubyte.gz", "name the folder"), ("x.npy", "np.savez")]
+)
+def test_a_file_of_another_kind_gets_its_remedy(tmp_path, name, remedy):
+    (tmp_path / name).write_bytes(b"\x93NUMPY")
+    with pytest.raises(InputError, match=remedy):
+        data.load(tmp_path / name, None)
 
 
 def test_the_bundled_data_is_small():

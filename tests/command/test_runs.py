@@ -1,20 +1,33 @@
-"""The command as a user runs it."""
+"""The command as a user runs it. A run that needs no process of its own stays in this one."""
 
 import json
 import os
+import shutil
 import signal
 import subprocess
 import sys
 import time
 from pathlib import Path
+from unittest import mock
 
+import jax
+import numpy as np
 import pytest
+from jax.experimental.compilation_cache import compilation_cache
+from jax.sharding import Mesh
 
 import vogn_optax as vo
+from tests.command.small_models import SMALL_MODELS
 from tests.oracles import assert_close, assert_identical
+from vogn_optax import command
+from vogn_optax._command import hosts, report
 from vogn_optax._command.main import main
+from vogn_optax._command.models import MODELS
 
 COMMAND = [sys.executable, "-m", "vogn_optax"]
+SMALL_COMMAND = [sys.executable, "-m", "tests.command.small_models"]
+# With 64 examples and a small ρ, the posterior would be little more than the prior.
+COLD = ["--augmentation-factor", 1000]
 ISOLATE = ["unshare", "--map-root-user", "--net", "--uts"]
 
 
@@ -22,18 +35,56 @@ def environment(devices=1, default_compiler=False):
     inherited = "" if default_compiler else os.environ["XLA_FLAGS"]
     flags = [flag for flag in inherited.split() if "device_count" not in flag]
     flags.append(f"--xla_force_host_platform_device_count={devices}")
-    return os.environ | {"XLA_FLAGS": " ".join(flags), "JAX_PLATFORMS": "cpu"}
+    root = str(Path(__file__).parents[2])
+    return os.environ | {"XLA_FLAGS": " ".join(flags), "JAX_PLATFORMS": "cpu", "PYTHONPATH": root}
 
 
-def run(*flags, command=COMMAND, **options):
+def run_apart(*flags, program=COMMAND, **options):
     result = subprocess.run(
-        [*command, "--json", *map(str, flags)],
+        [*program, "--json", *map(str, flags)],
         env=environment(**options),
         capture_output=True,
         text=True,
     )
     assert result.returncode == 0, result.stderr
     return json.loads(result.stdout)
+
+
+@pytest.fixture
+def run(monkeypatch, capsys, tmp_path):
+    """Runs the command in this process, where a repeated run finds its programs compiled."""
+
+    def run(*flags, devices=1, status=0):
+        monkeypatch.setattr(hosts, "whole_mesh", lambda: Mesh(jax.devices()[:devices], "data"))
+        assert main(list(map(str, flags))) == status
+        out, err = capsys.readouterr()
+        return err if status else json.loads(out) if "--json" in flags else out
+
+    settings = {
+        "jax_compilation_cache_dir": str(tmp_path / "compiled"),
+        "jax_persistent_cache_min_compile_time_secs": 0.1,
+    }
+    before = {name: getattr(jax.config, name) for name in settings}
+
+    def configure(values):
+        for name, value in values.items():
+            jax.config.update(name, value)
+        compilation_cache.reset_cache()
+
+    configure(settings)
+    yield run
+    configure(before)
+
+
+@pytest.fixture
+def small_models():
+    with mock.patch.dict(MODELS, SMALL_MODELS):
+        yield
+
+
+def with_validation(arrays):
+    """Some of its labels are wrong, so that the best temperature is neither 0 nor 1."""
+    return arrays | {"x_val": arrays["x_test"], "y_val": np.r_[[2] * 6, arrays["y_test"][6:]]}
 
 
 def without_time(scores):
@@ -44,58 +95,119 @@ def posterior(folder):
     return vo.checkpoint.load_posterior(folder / "posterior")
 
 
-def test_the_default_run_beats_adam(tmp_path):
-    scores = run("--out", tmp_path, default_compiler=True)
+def test_the_default_run_keeps_up_with_tuned_adam_and_doubts_unfamiliar_inputs_more(tmp_path):
+    scores = run_apart("--out", tmp_path, default_compiler=True)
     assert list(scores) == ["vogn", "adam"]
     vogn, adam = scores.values()
     assert list(vogn) == list(adam) == ["accuracy", "nll", "ece", "ood_auroc", "seconds"]
     assert vogn["accuracy"] > adam["accuracy"] - 0.01 > 0.8
-    assert vogn["nll"] < adam["nll"]
-    assert vogn["ece"] < adam["ece"]
+    # Without L2 and a temperature, Adam's NLL is at least 0.464 on ten seeds.
+    assert max(vogn["nll"], adam["nll"]) < 0.464
+    # Both have a temperature, which leaves their errors within the noise of 4,000 images.
+    assert max(vogn["ece"], adam["ece"]) < 0.03
     assert vogn["ood_auroc"] > adam["ood_auroc"]
     for name in ("reliability.png", "entropy.png"):
         assert (tmp_path / name).read_bytes().startswith(b"\x89PNG")
 
 
-def test_a_run_killed_during_and_between_saves_ends_bit_identical(tmp_path, npz):
-    flags = ["--data", npz, "--augment", "--epochs", 8, "--batch-size", 16, "--checkpoint"]
-    expected = run(*flags, tmp_path / "whole")
-    for moment in ("vogn/step_[2-7].orbax*", "adam/step_[2-7]"):
-        process = subprocess.Popen(
-            [*COMMAND, *map(str, flags), tmp_path / "killed"],
-            env=environment(),
-            stderr=subprocess.DEVNULL,
-        )
-        while process.poll() is None and not list(tmp_path.glob(f"killed/{moment}")):
-            time.sleep(0.002)
-        process.kill()
-        assert process.wait() == -signal.SIGKILL
-    assert without_time(run(*flags, tmp_path / "killed")) == without_time(expected)
-    assert_identical(posterior(tmp_path / "killed"), posterior(tmp_path / "whole"))
+@pytest.mark.usefixtures("small_models")
+def test_a_run_stopped_during_and_between_saves_ends_bit_identical(run, tmp_path, npz, monkeypatch):
+    flags = ["--data", npz, "--augment", "--epochs", 5, "--batch-size", 8, "--json", "--checkpoint"]
+    expected, folder = run(*flags, tmp_path / "whole"), tmp_path / "stopped"
+
+    process = subprocess.Popen(
+        [*SMALL_COMMAND, *map(str, flags), folder], env=environment(), stderr=subprocess.DEVNULL
+    )
+    while process.poll() is None and not list(folder.glob("vogn/step_[2-4].orbax*")):
+        time.sleep(0.002)
+    process.kill()
+    assert process.wait() == -signal.SIGKILL
+
+    def interrupt(method, epoch, *_):
+        if (method, epoch) == ("adam", 2):
+            raise KeyboardInterrupt
+
+    with monkeypatch.context() as patch:
+        patch.setattr(report, "show_progress", interrupt)
+        run(*flags, folder, status=130)
+    assert without_time(run(*flags, folder)) == without_time(expected)
+    assert posterior(folder)[0].basis
+    assert_identical(posterior(folder), posterior(tmp_path / "whole"))
+    assert not list(folder.rglob("*tmp*"))
 
 
-def test_two_hosts_match_one_and_their_checkpoint_opens_on_one_device(tmp_path, npz):
+@pytest.mark.usefixtures("small_models")
+def test_two_hosts_match_one_and_their_checkpoint_opens_on_one_device(run, tmp_path, arrays):
     if (
         not os.environ.get("CI")
         and subprocess.run(" ".join([*ISOLATE, "true"]), shell=True).returncode
     ):
         pytest.skip("needs Linux namespaces, to keep the processes on loopback")
-    flags = ["--data", npz, "--model", "lenet", "--epochs", 2, "--batch-size", 16, "--checkpoint"]
-    launcher = [*ISOLATE, sys.executable, Path(__file__).with_name("two_hosts.py")]
-    two = run(*flags, tmp_path / "two", command=launcher, devices=2)
+    npz = tmp_path / "d.npz"
+    np.savez(npz, **with_validation(arrays))
+    flags = ["--data", npz, "--model", "lenet", "--rank", 2, "--epochs", 2, "--batch-size", 4]
+    flags += [*COLD, "--test-samples", 2, "--json", "--checkpoint"]
+    launcher = [*ISOLATE, sys.executable, "-m", "tests.command.two_hosts"]
+    two = run_apart(*flags, tmp_path / "two", program=launcher, devices=2)
     one = run(*flags, tmp_path / "one", devices=4)
+
+    first, second = ((tmp_path / f"two.{index}").read_text().split() for index in range(2))
+    assert first == second
+    assert first[0] == first[1] != first[2] == first[3]
+    assert np.abs(posterior(tmp_path / "two")[0].basis["/Conv_0/kernel"].rows.coupling).max() > 0
     assert_close(posterior(tmp_path / "two"), posterior(tmp_path / "one"), 1e-4)
     for scores in (two, run(*flags, tmp_path / "two")):
         assert_close(without_time(scores), without_time(one), 1e-3)
 
 
-def test_the_resnet_learns_and_the_table_has_both_methods(npz):
-    # With 64 examples and the default ρ, the posterior would be little more than the prior.
-    flags = "--model resnet --epochs 12 --batch-size 16 --augmentation-factor 1000 --data"
-    table = subprocess.check_output([*COMMAND, *flags.split(), npz], env=environment(), text=True)
-    header, accuracy, *_ = table.splitlines()
+def test_the_resnet_learns_and_python_predicts_from_its_posterior(run, tmp_path, arrays):
+    names = np.array(["zebra", "ant", "bee"])
+    saved = {
+        key: np.stack([3.0 * value - 100] * 2, 1) if key[0] == "x" else names[value]
+        for key, value in with_validation(arrays).items()
+    }
+    np.savez(tmp_path / "d.npz", **saved)
+    flags = "--model resnet --rank 0 --epochs 6 --batch-size 8 --test-samples 2"
+    table = run(*flags.split(), *COLD, "--data", tmp_path / "d.npz", "--checkpoint", tmp_path)
+    header, accuracy, nll, *_ = table.splitlines()
     assert header.split() == ["VOGN", "Adam"]
     assert min(map(float, accuracy.split()[-2:])) > 0.9
+
+    stored = vo.checkpoint.load_settings(tmp_path / "posterior")["classifier"]
+    assert abs(stored["temperature"] - 1) > 0.01
+    found = command.predict(tmp_path / "posterior", saved["x_test"])
+    assert list(found.label_names) == ["ant", "bee", "zebra"]
+    assert np.mean(found.labels == saved["y_test"]) == pytest.approx(
+        float(accuracy.split()[-2]), 1e-3
+    )
+    right = found.probabilities[found.label_names == saved["y_test"][:, None]]
+    assert -np.log(right).mean() == pytest.approx(float(nll.split()[-2]), abs=1e-4)
+    assert_close(found.entropy, -(found.probabilities * np.log(found.probabilities)).sum(1), 1e-4)
+    for images, message in ((saved["x_test"] / 665, "scale"), (saved["x_test"][0], "first axis")):
+        with pytest.raises(ValueError, match=message):
+            command.predict(tmp_path / "posterior", images)
+
+
+def test_a_run_of_the_first_release_resumes_to_its_result(run, format_1, tmp_path, monkeypatch):
+    folder = shutil.copytree(format_1 / "command", tmp_path / "command")
+    monkeypatch.chdir(folder)
+    recorded = json.loads((folder / "result.json").read_text())
+    flags = [*recorded["flags"], "--json", "--checkpoint", "run"]
+    assert "drop --rank" in run(*flags, "--rank", 4, status=1)
+    assert "other training images" in run(*flags, "--data", other_data(folder), status=1)
+    assert_close(without_time(run(*flags)), without_time(recorded["scores"]), 1e-3)
+    assert_close(posterior(folder / "run"), posterior(folder), 1e-4)
+
+    with np.load("data.npz") as data:
+        assert set(command.predict("run/posterior", data["x"]).labels) <= {3, 5, 9}
+        with pytest.raises(ValueError, match="move it away and repeat"):
+            command.predict("posterior", data["x"])
+
+
+def other_data(folder):
+    with np.load(folder / "data.npz") as data:
+        np.savez(folder / "other.npz", x=data["x"][::-1], y=data["y"])
+    return folder / "other.npz"
 
 
 @pytest.mark.parametrize(
@@ -112,19 +224,44 @@ def test_an_error_is_one_line(flags, message, capsys):
     assert message in err
 
 
-def test_another_runs_checkpoint_is_refused(tmp_path, capsys):
+def test_lenet_trains_until_a_full_disk_stops_it_with_one_line(tmp_path, npz):
+    flags = ["--data", npz, "--model", "lenet", "--rank", "0", "--checkpoint", tmp_path / "run"]
+    limited = ["sh", "-c", 'ulimit -f 40 && exec "$@"', "sh", *COMMAND, *flags]
+    result = subprocess.run(limited, env=environment(), capture_output=True, text=True)
+    assert result.returncode == 1
+    assert result.stderr.splitlines()[-1].startswith("vogn-optax: Could not save step 1")
+    assert "Traceback" not in result.stderr
+
+
+def test_another_runs_checkpoint_is_refused(run, tmp_path, npz):
+    flags = ["--data", npz, "--rank", 0, "--checkpoint", tmp_path]
     vo.checkpoint.save(tmp_path / "vogn", 1, 0.0, settings={"seed": 5})
-    assert main(["--checkpoint", str(tmp_path)]) == 1
-    assert "seed=5, not 0" in capsys.readouterr().err
+    assert "seed=5, not 0" in run(*flags, status=1)
     (tmp_path / "vogn").rename(tmp_path / "posterior")
-    assert main(["--checkpoint", str(tmp_path)]) == 1
-    assert "posterior is from a finished run" in capsys.readouterr().err
+    assert "posterior is from a finished run" in run(*flags, status=1)
+
+
+def test_a_url_reaches_the_library_unchanged(run, monkeypatch):
+    def refuse(path):
+        raise OSError(f"asked for {os.fspath(path)}")
+
+    monkeypatch.setattr(vo.checkpoint, "load_settings", refuse)
+    assert "asked for gs://bucket/run/vogn" in run("--checkpoint", "gs://bucket/run", status=1)
 
 
 @pytest.mark.parametrize(
-    "flags", [["--epochs", "0"], ["--learning-rate", "nan"], ["--process-id", "0"]]
+    "flags",
+    [
+        "--epochs 0",
+        "--rank -1",
+        "--learning-rate nan",
+        "--process-id 0",
+        "--coordinator node1",
+        "--out gs://bucket/plots",
+        "--checkpoint unknown://bucket/run",
+    ],
 )
 def test_bad_flags(flags, capsys):
     with pytest.raises(SystemExit, match="2"):
-        main(flags)
-    assert flags[0] in capsys.readouterr().err.splitlines()[-1]
+        main(flags.split())
+    assert flags.split()[0] in capsys.readouterr().err.splitlines()[-1]

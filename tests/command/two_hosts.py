@@ -1,6 +1,11 @@
-"""Runs the command as two processes. Start it inside new network and UTS namespaces."""
+"""Runs the command as two processes. Start it inside new network and UTS namespaces.
+
+Each process also leaves a digest of every device's copy of each trained state beside the folder
+that is the last flag.
+"""
 
 import fcntl
+import hashlib
 import socket
 import struct
 import subprocess
@@ -8,16 +13,49 @@ import sys
 
 SET_INTERFACE_FLAGS, UP = 0x8914, 1
 
-if __name__ == "__main__":
+
+def launch(flags):
     # Gloo listens on the address of the host's name. Here loopback is all there is.
     socket.sethostname("localhost")
     with socket.socket() as control:
         fcntl.ioctl(control, SET_INTERFACE_FLAGS, struct.pack("16sH22x", b"lo", UP))
-    command = [sys.executable, "-m", "vogn_optax", *sys.argv[1:]]
-    command += ["--coordinator", "127.0.0.1:7311", "--num-processes", "2", "--process-id"]
-    processes = [subprocess.Popen([*command, str(index)]) for index in range(2)]
+    command = [
+        sys.executable,
+        "-m",
+        __spec__.name,
+        "--coordinator",
+        "127.0.0.1:7311",
+        "--num-processes",
+        "2",
+    ]
+    processes = [subprocess.Popen([*command, "--process-id", str(i), *flags]) for i in range(2)]
     try:
-        sys.exit(any(process.wait(timeout=400) for process in processes))
+        return any(process.wait(timeout=400) for process in processes)
     finally:
         for process in processes:
             process.kill()
+
+
+def work(flags):
+    import jax
+
+    from tests.command import small_models
+    from vogn_optax._command import main
+
+    class Recording(main.Trainer):
+        def train(self, progress):
+            super().train(progress)
+            leaves = jax.tree.leaves(self.state)
+            with open(f"{flags[-1]}.{jax.process_index()}", "a") as file:
+                for index in range(jax.local_device_count()):
+                    copy = b"".join(
+                        jax.device_get(x.addressable_data(index)).tobytes() for x in leaves
+                    )
+                    print(hashlib.sha256(copy).hexdigest(), file=file)
+
+    main.Trainer = Recording
+    return small_models.run(flags)
+
+
+if __name__ == "__main__":
+    sys.exit((work if "--process-id" in sys.argv else launch)(sys.argv[1:]))

@@ -1,8 +1,10 @@
 """Arrays from IDX and .npz files that may be damaged or hostile."""
 
 import gzip
+import lzma
 import math
 import struct
+import tokenize
 import zipfile
 import zlib
 from pathlib import Path
@@ -14,7 +16,9 @@ from vogn_optax._command.errors import InputError
 
 _IDX_DTYPES = {0x08: "u1", 0x09: "i1", 0x0B: ">i2", 0x0C: ">i4", 0x0D: ">f4", 0x0E: ">f8"}
 _BLOCK_BYTES = 1 << 20
-_READ_ERRORS = (OSError, EOFError, ValueError, RuntimeError, zlib.error, zipfile.BadZipFile)
+_STREAM_ERRORS = (OSError, EOFError, ValueError, RuntimeError, zlib.error, lzma.LZMAError)
+# NumPy reads a header as Python source, so a bad one fails in any of the ways that source can.
+_HEADER_ERRORS = (ValueError, TypeError, IndexError, SyntaxError, MemoryError, tokenize.TokenError)
 
 
 def read_idx(path: Path) -> np.ndarray:
@@ -32,8 +36,10 @@ def read_idx(path: Path) -> np.ndarray:
                 raise InputError(f"{path}: truncated inside its header; fetch it again")
             shape = struct.unpack(f">{magic[3]}I", sizes)
             return _read_body(stream, shape, np.dtype(_IDX_DTYPES[magic[2]]), str(path))
-    except _READ_ERRORS as error:
-        raise InputError(f"{path}: unreadable or truncated ({error})") from error
+    except (InputError, PermissionError):
+        raise
+    except _STREAM_ERRORS as error:
+        raise InputError(f"{path}: unreadable or truncated ({error}); fetch it again") from error
 
 
 def read_npz(path: Path, names: set[str]) -> dict[str, np.ndarray]:
@@ -46,17 +52,30 @@ def read_npz(path: Path, names: set[str]) -> dict[str, np.ndarray]:
                 with archive.open(members[name]) as stream:
                     arrays[name] = _read_npy(stream, f"{path}: {name}")
             return arrays
-    except _READ_ERRORS as error:
-        raise InputError(f"{path}: not a whole .npz archive ({error})") from error
+    except (InputError, PermissionError):
+        raise
+    except (*_STREAM_ERRORS, zipfile.BadZipFile) as error:
+        raise InputError(
+            f"{path}: not a whole .npz archive ({error}); copy it again, or write one with "
+            "np.savez(file, x=images, y=labels)"
+        ) from error
 
 
 def _read_npy(stream: IO[bytes], where: str) -> np.ndarray:
-    if np.lib.format.read_magic(stream) == (1, 0):
-        shape, fortran_order, dtype = np.lib.format.read_array_header_1_0(stream)
-    else:
-        shape, fortran_order, dtype = np.lib.format.read_array_header_2_0(stream)
+    try:
+        if np.lib.format.read_magic(stream) == (1, 0):
+            shape, fortran_order, dtype = np.lib.format.read_array_header_1_0(stream)
+        else:
+            shape, fortran_order, dtype = np.lib.format.read_array_header_2_0(stream)
+        if min(shape, default=0) < 0:
+            raise ValueError(f"negative shape {shape}")
+    except _HEADER_ERRORS as error:
+        raise InputError(f"{where}: its .npy header is damaged; save the file again") from error
     if dtype.hasobject:
-        raise InputError(f"{where}: holds pickled objects, which are never loaded; save numbers")
+        raise InputError(
+            f"{where}: holds pickled objects, which are never loaded; save images of one size as "
+            "one array, and labels from pandas with .to_numpy(str)"
+        )
     if fortran_order:
         return _read_body(stream, shape[::-1], dtype, where).T
     return _read_body(stream, shape, dtype, where)

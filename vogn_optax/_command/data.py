@@ -1,6 +1,5 @@
-"""Finds the images and labels in a user's files, and brings them into one form."""
+"""Finds the images and labels in a user's files, and splits them."""
 
-import math
 import re
 import zlib
 from pathlib import Path
@@ -11,17 +10,31 @@ import numpy as np
 
 from vogn_optax._command.arrays import read_idx, read_npz
 from vogn_optax._command.errors import InputError
+from vogn_optax._command.images import Encoding, Source, as_images, as_labels, channel_order
 
 _BUNDLED = Path(__file__).parent / "bundled"
-_CHANNELS = (1, 3, 4)
 # The names that Keras, MedMNIST and plain `np.savez` calls use. "" is data with no split.
+_SPLIT_WORDS = {
+    "train": ("train",),
+    "validation": ("val", "valid", "validation"),
+    "test": ("test",),
+    "": ("",),
+}
 _NPZ_NAMES = {
     (split, part): [
-        name.strip("_") for word in words for name in (f"{word}_{split}", f"{split}_{word}")
+        name.strip("_")
+        for word in words
+        for split_word in split_words
+        for name in (f"{word}_{split_word}", f"{split_word}_{word}")
     ]
-    for split in ("train", "test", "")
+    for split, split_words in _SPLIT_WORDS.items()
     for part, words in (("images", ("x", "images")), ("labels", ("y", "labels")))
 }
+_IDX_NAME = r"(train|t10k|test)[-_.](images|labels)[-_.]idx"
+# A temperature fitted to fewer images than this follows their noise.
+FEWEST_FOR_VALIDATION, _MOST_FOR_VALIDATION = 50, 2000
+
+Sources = dict[tuple[str, str], Source]
 
 
 class Split(NamedTuple):
@@ -35,60 +48,55 @@ class Dataset(NamedTuple):
     """Everything that one run reads. Pixels are scaled so that the training set spans [0, 1]."""
 
     train: Split
+    validation: Split | None
     test: Split
     unfamiliar: np.ndarray
-    classes: int
+    encoding: Encoding
+
+    @property
+    def classes(self) -> int:
+        return len(self.encoding.label_names)
 
     def fingerprint(self) -> int:
         """Changes with the training data."""
         return zlib.crc32(self.train.labels.tobytes(), zlib.crc32(self.train.images.tobytes()))
 
 
-class _Source(NamedTuple):
-    """An array, and how a message refers to it."""
+def load(
+    path: Path | None,
+    unfamiliar_path: Path | None,
+    *,
+    channels: str | None = None,
+    with_validation: bool = False,
+) -> Dataset:
+    """The data at `path`, or the bundled data.
 
-    array: np.ndarray
-    name: str
-
-
-def load(path: Path | None, unfamiliar_path: Path | None) -> Dataset:
-    """The data at `path`, or the bundled data. Without a test split, a sixth is held out."""
+    Without a test split a sixth is held out. Without a validation split a tenth of the rest is.
+    """
     path = path or _BUNDLED / "fashion.npz"
     sources = _read(path)
-    train = _labelled(sources, "train" if ("train", "images") in sources else "", path)
-    if any(split == "test" for split, _ in sources):
+    splits = {split for split, _ in sources}
+    images, labels = _labelled(sources, "train" if "train" in splits else "", path)
+    if "test" in splits:
         test = _labelled(sources, "test", path)
     else:
-        order = np.random.default_rng(0).permutation(len(train.labels))
-        held = max(1, len(order) // 6)
-        test, train = (Split(*(x[rows] for x in train)) for rows in (order[:held], order[held:]))
-    classes = np.unique(train.labels)
-    if len(classes) < 2:
-        raise InputError(f"{path}: the training labels must hold two classes or more")
-    if not (known := np.isin(test.labels, classes)).all():
-        raise InputError(f"{path}: the test label {test.labels[~known][0]} is not in training")
-    if test.images.shape[1:] != train.images.shape[1:]:
-        raise InputError(
-            f"{path}: training images are {train.images.shape[1:]}, "
-            f"but test images are {test.images.shape[1:]}"
-        )
-    low, high = train.images.min(), train.images.max()
-    if low == high:
-        raise InputError(f"{path}: every training pixel is {low:g}")
-    if not 0.05 < np.ptp(test.images) / (high - low) < 20:
-        raise InputError(
-            f"{path}: training pixels span {low:g} to {high:g}, but test pixels "
-            f"{test.images.min():g} to {test.images.max():g}; scale them alike"
-        )
-    train, test = (
-        Split((x - low) / (high - low), np.searchsorted(classes, y).astype(np.int32))
-        for x, y in (train, test)
+        count = max(1, len(labels) // 6)
+        held, kept = _hold_out(Split(images.array, labels), count)
+        test = Source(held.images, images.name), held.labels
+        images, labels = Source(kept.images, images.name), kept.labels
+    encoding = _encoding(images, labels, channels)
+    train, validation = _encoded(encoding, images, labels, "training"), None
+    if with_validation and "validation" in splits:
+        validation = _encoded(encoding, *_labelled(sources, "validation", path), "validation")
+    elif with_validation and len(labels) // 10 >= FEWEST_FOR_VALIDATION:
+        validation, train = _hold_out(train, min(len(labels) // 10, _MOST_FOR_VALIDATION))
+    unfamiliar = _unfamiliar(
+        unfamiliar_path or _BUNDLED / "digits.npz", train.images.shape[1:], channels
     )
-    unfamiliar = _unfamiliar(unfamiliar_path or _BUNDLED / "digits.npz", train.images.shape[1:])
-    return Dataset(train, test, unfamiliar, len(classes))
+    return Dataset(train, validation, _encoded(encoding, *test, "test"), unfamiliar, encoding)
 
 
-def _read(path: Path) -> dict[tuple[str, str], _Source]:
+def _read(path: Path) -> Sources:
     """What `path` holds, by (split, "images" or "labels")."""
     if not path.exists():
         raise InputError(f"{path}: no such file or folder")
@@ -97,90 +105,84 @@ def _read(path: Path) -> dict[tuple[str, str], _Source]:
         # In reverse, so that a file comes after its gzipped twin and replaces it.
         files: dict[tuple[str, str], Path] = {}
         for file in sorted(path.iterdir(), reverse=True):
-            match = re.search(r"(train|t10k|test)[-_.](images|labels)[-_.]idx", file.name.lower())
+            match = re.search(_IDX_NAME, file.name.lower())
             if match and file.is_file() and not file.name.startswith("."):
                 role = match[1].replace("t10k", "test"), match[2]
                 if role in files and files[role].name != f"{file.name}.gz":
                     raise InputError(f"{path}: both {file.name} and {files[role].name}; keep one")
                 files[role] = file
-        sources = {role: _Source(read_idx(file), str(file)) for role, file in files.items()}
-        expected = "train-images-idx3-ubyte and train-labels-idx1-ubyte, gzipped or not"
+        sources = {role: Source(read_idx(file), str(file)) for role, file in files.items()}
+        expected = (
+            "train-images-idx3-ubyte and train-labels-idx1-ubyte, gzipped or not; "
+            "for an .npz, name the file itself"
+        )
+    elif re.search(_IDX_NAME, path.name.lower()) and path.suffix != ".npz":
+        raise InputError(f"{path}: this is one IDX file; name the folder that holds it")
     else:
         arrays = read_npz(path, {name for names in _NPZ_NAMES.values() for name in names})
         for role, names in _NPZ_NAMES.items():
             if name := next((name for name in names if name in arrays), None):
-                sources[role] = _Source(arrays[name], f"{path}: {name}")
-        expected = "arrays named x_train, y_train, x_test and y_test, or x and y"
+                sources[role] = Source(arrays[name], f"{path}: {name}")
+        expected = (
+            "arrays named x_train, y_train, x_test and y_test, or np.savez(file, x=..., y=...)"
+        )
     if not any(part == "images" for _, part in sources):
         raise InputError(f"{path}: no images found; expected {expected}")
     return sources
 
 
-def _labelled(sources: dict[tuple[str, str], _Source], split: str, path: Path) -> Split:
+def _labelled(sources: Sources, split: str, path: Path) -> tuple[Source, np.ndarray]:
     for part in ("images", "labels"):
         if (split, part) not in sources:
             raise InputError(f"{path}: the {split or 'train'} {part} are missing")
-    images, labels = sources[split, "images"], sources[split, "labels"]
-    result = Split(_images(images), _labels(labels))
-    if len(result.images) != len(result.labels):
+    images, named_labels = sources[split, "images"], sources[split, "labels"]
+    # Checked before any split, so that a message counts the images as the file does.
+    count, labels = len(as_images(images, "last")), as_labels(named_labels)
+    if count != len(labels):
         raise InputError(
-            f"{images.name} holds {len(result.images):,} images, "
-            f"but {labels.name} holds {len(result.labels):,} labels"
+            f"{images.name} holds {count:,} images, "
+            f"but {named_labels.name} holds {len(labels):,} labels"
         )
-    return result
+    return images, labels
 
 
-def _images(source: _Source) -> np.ndarray:
-    array, name = source
-    if array.dtype.kind not in "buif" or not 2 <= array.ndim <= 4 or not array.size:
+def _hold_out(split: Split, count: int) -> tuple[Split, Split]:
+    """`count` examples chosen alike in every run, and the rest."""
+    order = np.random.default_rng(0).permutation(len(split.labels))
+    held, kept = (Split(*(x[rows] for x in split)) for rows in (order[:count], order[count:]))
+    return held, kept
+
+
+def _encoding(source: Source, labels: np.ndarray, channels: str | None) -> Encoding:
+    names = np.unique(labels).tolist()
+    if len(names) < 2:
+        raise InputError(f"{source.name}: the training labels must hold two classes or more")
+    channels = channels or channel_order(source)
+    images = as_images(source, channels)
+    low, high = float(images.min()), float(images.max())
+    if low == high:
+        raise InputError(f"{source.name}: every training pixel is {low:g}")
+    return Encoding(list(images.shape[1:]), channels, [low, high], names)
+
+
+def _encoded(encoding: Encoding, images: Source, labels: np.ndarray, split: str) -> Split:
+    numbers = {name: number for number, name in enumerate(encoding.label_names)}
+    names = labels.tolist()
+    if unknown := [name for name in names if name not in numbers]:
         raise InputError(
-            f"{name}: expected real images shaped (count, height, width[, channels]), "
-            f"found {array.dtype}{list(array.shape)}"
+            f"{images.name}: the {split} label {unknown[0]!r} is not among the training labels, "
+            f"which run from {encoding.label_names[0]!r} to {encoding.label_names[-1]!r}; label "
+            "every split alike, with each class in training"
         )
-    with np.errstate(over="ignore"):
-        images = array.astype(np.float32)
-    if not (is_finite := np.isfinite(images).reshape(len(images), -1).all(1)).all():
-        raise InputError(f"{name}: image {np.argmin(is_finite)} has a pixel that is not finite")
-    if images.ndim == 2:
-        side = math.isqrt(images.shape[1])
-        if side**2 != images.shape[1]:
-            raise InputError(
-                f"{name}: rows of {images.shape[1]} pixels are not square images; "
-                "reshape them to (count, height, width[, channels])"
-            )
-        images = images.reshape(-1, side, side)
-    if images.ndim == 3:
-        return images[..., None]
-    channels_first = images.shape[1] in _CHANNELS and images.shape[3] not in _CHANNELS
-    return images.transpose(0, 2, 3, 1) if channels_first else images
+    return Split(encoding.encode(images), np.array([numbers[name] for name in names], np.int32))
 
 
-def _labels(source: _Source) -> np.ndarray:
-    labels, name = source
-    if labels.ndim == 2 and 1 in labels.shape:
-        labels = labels.reshape(-1)
-    if labels.ndim == 2 and labels.dtype.kind in "buif":
-        is_one_hot = ((labels == 1).sum(1) == 1) & ((labels != 0).sum(1) == 1)
-        if not is_one_hot.all():
-            raise InputError(f"{name}: row {np.argmin(is_one_hot)} is not one-hot")
-        return labels.argmax(1)
-    if labels.ndim != 1 or labels.dtype.kind not in "buifUS":
-        raise InputError(
-            f"{name}: expected one label for each image, found {labels.dtype}{list(labels.shape)}"
-        )
-    if labels.dtype.kind == "f":
-        is_whole = np.isfinite(labels) & (labels == labels.round())
-        if not is_whole.all():
-            row = np.argmin(is_whole)
-            raise InputError(f"{name}: label {row} is {labels[row]}, not a class number")
-    return labels
-
-
-def _unfamiliar(path: Path, shape: tuple[int, ...]) -> np.ndarray:
+def _unfamiliar(path: Path, shape: tuple[int, ...], channels: str | None) -> np.ndarray:
     """The images at `path`, the test split if there is one, scaled to [0, 1] and to `shape`."""
     sources = _read(path)
-    split = next(split for split in ("test", "", "train") if (split, "images") in sources)
-    images = _images(sources[split, "images"])
+    splits = ("test", "", "train", "validation")
+    source = next(sources[split, "images"] for split in splits if (split, "images") in sources)
+    images = as_images(source, channels)
     images = (images - images.min()) / (np.ptp(images) or 1)
     if images.shape[-1] != shape[-1]:
         images = images.mean(-1, keepdims=True).repeat(shape[-1], -1)

@@ -3,13 +3,17 @@
 import argparse
 import importlib.util
 import json
+import re
 import sys
+import warnings
 from collections.abc import Sequence
+from typing import Any
 
 import jax
 
-from vogn_optax._command import data, hosts, report
-from vogn_optax._command.errors import InputError
+import vogn_optax as vo
+from vogn_optax._command import data, hosts, recipes, report
+from vogn_optax._command.errors import InputError, from_input, hide_orbax_tracebacks
 from vogn_optax._command.options import parse
 from vogn_optax._command.training import Trainer
 
@@ -18,9 +22,11 @@ def main(argv: Sequence[str] | None = None) -> int:
     """Runs the command and returns its exit status."""
     options = parse(argv)
     try:
-        _run(options)
+        with warnings.catch_warnings():
+            warnings.showwarning = _show_warning
+            _run(options)
     except (InputError, OSError) as error:
-        print(f"vogn-optax: {error}", file=sys.stderr)
+        print("vogn-optax:", re.sub(r"^\[Errno \d+\] ", "", str(error)), file=sys.stderr)
         return 1
     except KeyboardInterrupt:
         return 130
@@ -33,22 +39,35 @@ def _run(options: argparse.Namespace) -> None:
         raise InputError("--out needs matplotlib: pip install matplotlib")
     hosts.join(options)
     is_first = jax.process_index() == 0
-    dataset = data.load(options.data, options.unfamiliar)
-    trainers = {method: Trainer(method, dataset, options) for method in report.TITLES}
+    recipe = recipes.choose(options)
+    if options.checkpoint:
+        hide_orbax_tracebacks()
+    dataset = data.load(
+        options.data,
+        options.unfamiliar,
+        channels=options.channels,
+        with_validation=recipe.calibrates,
+    )
+    trainers = {method: Trainer(method, dataset, recipe) for method in report.TITLES}
+    stores_posterior = options.checkpoint and _needs_posterior(recipe, trainers["vogn"])
     for folder in filter(None, (options.out, options.checkpoint)):
         folder.mkdir(parents=True, exist_ok=True)
 
     def progress(method: str, epoch: int, loss: float) -> None:
         if is_first:
-            report.show_progress(method, epoch, options.epochs, loss)
+            report.show_progress(method, epoch, recipe.options.epochs, loss)
 
     if is_first:
-        print(_summary(options, dataset), file=sys.stderr)
+        print(report.summary(recipe, dataset), file=sys.stderr)
     results = {}
     for method, trainer in trainers.items():
         trainer.train(progress)
-        test, unfamiliar = trainer.logits(dataset.test.images, dataset.unfamiliar)
-        results[method] = report.evaluate(test, unfamiliar, dataset.test.labels, trainer.seconds)
+        classifier = trainer.classifier()
+        if dataset.validation:
+            classifier = classifier.calibrated(dataset.validation)
+        if method == "vogn" and stores_posterior:
+            classifier.save(options.checkpoint / "posterior")
+        results[method] = report.evaluate(classifier, dataset, trainer.seconds)
     if not is_first:
         return
     scores = {method: result.scores for method, result in results.items()}
@@ -60,13 +79,15 @@ def _run(options: argparse.Namespace) -> None:
         print(f"Wrote reliability.png and entropy.png in {options.out}", file=sys.stderr)
 
 
-def _summary(options: argparse.Namespace, dataset: data.Dataset) -> str:
-    count, *shape = dataset.train.images.shape
-    return (
-        f"{options.data or 'Fashion-MNIST (Zalando Research)'}: {count:,} training and "
-        f"{len(dataset.test.labels):,} test images of {'×'.join(map(str, shape))}, "
-        f"{dataset.classes} classes\n"
-        f"Unfamiliar inputs: {len(dataset.unfamiliar):,} images from "
-        f"{options.unfamiliar or 'MNIST (LeCun, Cortes and Burges)'}\n"
-        f"Model: {options.model}, on {jax.device_count()} {jax.default_backend()} device(s)"
-    )
+def _needs_posterior(recipe: recipes.Recipe, trainer: Trainer) -> bool:
+    """Whether the checkpoint folder has yet to get this run's posterior."""
+    path = recipe.options.checkpoint / "posterior"
+    with from_input():
+        is_stored = vo.checkpoint.load_settings(path) is not None
+    if is_stored and trainer.epoch < recipe.options.epochs:
+        raise InputError(f"{path} is from a finished run and this one is not; move it away")
+    return not is_stored
+
+
+def _show_warning(message: Warning | str, *place: Any, **more: Any) -> None:
+    print(f"vogn-optax: warning: {message}", file=sys.stderr)

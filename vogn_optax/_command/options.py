@@ -2,10 +2,17 @@
 
 import argparse
 import math
+import re
 from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
+from etils import epath
+
+EPOCHS, BUNDLED_EPOCHS = 20, 40
+# `python -m benchmarks.demo tune` chose the bundled data's rate and the L2. Other data get a
+# rate that was nearly as good there, and is less likely to kill a network's units.
+ADAM_LEARNING_RATE, BUNDLED_ADAM_LEARNING_RATE, ADAM_L2 = 3e-3, 1e-2, 1e-3
 # VOGN's flags that are passed on only when given, so that the library's defaults apply.
 VOGN_OPTIONS = {
     "momentum": "β₁",
@@ -18,11 +25,11 @@ VOGN_OPTIONS = {
 
 
 def parse(argv: Sequence[str] | None) -> argparse.Namespace:
-    """The flags, or an exit with a usage message."""
+    """The flags, or an exit with a usage message. `recipes.choose` fills in those left as None."""
     parser = argparse.ArgumentParser(
         prog="vogn-optax",
-        description="Trains one network with VOGN and with Adam, and compares accuracy, "
-        "calibration and doubt about unfamiliar inputs.",
+        description="Trains one network with VOGN and with Adam + L2, calibrates both on "
+        "validation images, and compares accuracy, calibration and doubt about unfamiliar inputs.",
         allow_abbrev=False,
     )
     count, rate = _number(int, 1, 2**31), _number(float, 1e-30, math.inf)
@@ -33,22 +40,28 @@ def parse(argv: Sequence[str] | None) -> argparse.Namespace:
     add = group("data and model")
     add(
         "--data",
-        type=Path,
+        type=_local_path,
         metavar="PATH",
         help="a folder of IDX files, or an .npz (default: a bundled part of Fashion-MNIST)",
     )
     add(
         "--unfamiliar",
-        type=Path,
+        type=_local_path,
         metavar="PATH",
         help="images of another kind, like --data (default: bundled MNIST digits)",
     )
+    add("--channels", choices=["first", "last"], help="default: judged by the images' shape")
     add("--model", choices=["mlp", "lenet", "resnet"], default="mlp", help="default: %(default)s")
     add("--augment", action="store_true", help="random crops and horizontal flips")
 
     add = group("training")
     add("--seed", type=_number(int, 0, 2**31), default=0, metavar="N", help="default: %(default)s")
-    add("--epochs", type=count, metavar="N", help="default: 60 on the bundled data, else 20")
+    add(
+        "--epochs",
+        type=count,
+        metavar="N",
+        help=f"default: {BUNDLED_EPOCHS} on the bundled data, else {EPOCHS}",
+    )
     add(
         "--batch-size",
         type=count,
@@ -56,19 +69,44 @@ def parse(argv: Sequence[str] | None) -> argparse.Namespace:
         metavar="N",
         help="over all devices (default: %(default)s)",
     )
-    add("--adam-learning-rate", type=rate, default=8e-4, metavar="X", help="default: %(default)s")
+    add(
+        "--no-calibration",
+        action="store_true",
+        help="hold out no validation images, and fit no temperature or width",
+    )
 
-    add = group("VOGN")
-    add("--learning-rate", type=rate, default=1e-3, metavar="X", help="α (default: %(default)s)")
+    add = group("Adam")
+    add(
+        "--adam-learning-rate",
+        type=rate,
+        metavar="X",
+        help=f"default: {BUNDLED_ADAM_LEARNING_RATE} on bundled data, else {ADAM_LEARNING_RATE}",
+    )
+    add(
+        "--adam-l2",
+        type=_number(float, 0, math.inf),
+        metavar="X",
+        help=f"adds X/2 times the squared weights to the mean loss (default: {ADAM_L2})",
+    )
+
+    add = group("VOGN (each overrides a choice of auto_vogn)")
+    add(
+        "--rank",
+        type=_number(int, 0, 2**31),
+        metavar="R",
+        help="correlated directions on each axis of a layer; 0 is a diagonal posterior",
+    )
+    add("--learning-rate", type=rate, metavar="X", help="α at the schedule's peak")
     add(
         "--augmentation-factor",
         type=rate,
-        default=10.0,
         metavar="X",
-        help="ρ; without --augment, above 1 is a cold posterior (default: %(default)s)",
+        help="ρ; without --augment, above 1 is a cold posterior",
     )
     for name, meaning in VOGN_OPTIONS.items():
         add(f"--{name.replace('_', '-')}", type=float, metavar="X", help=meaning)
+
+    add = group("weight samples")
     add(
         "--num-samples",
         type=_number(int, 0, 2**31),
@@ -86,14 +124,22 @@ def parse(argv: Sequence[str] | None) -> argparse.Namespace:
 
     add = group("output")
     add("--json", action="store_true", help="print only the results, as JSON")
-    add("--out", type=Path, metavar="DIR", help="write plots here (needs matplotlib)")
+    add("--out", type=_local_path, metavar="DIR", help="write plots here (needs matplotlib)")
     add(
-        "--checkpoint", type=Path, metavar="DIR", help="save after each epoch, and resume from here"
+        "--checkpoint",
+        type=_path_or_url,
+        metavar="DIR",
+        help="save after each epoch in this folder or gs:// URL, and resume from it",
     )
 
     add = group("several hosts")
     add("--distributed", action="store_true", help="let JAX detect a TPU pod, Slurm or Open MPI")
-    add("--coordinator", metavar="HOST:PORT", help="process 0's address, for a launch by hand")
+    add(
+        "--coordinator",
+        type=_address,
+        metavar="HOST:PORT",
+        help="process 0's address, for a launch by hand",
+    )
     add("--num-processes", type=count, metavar="N")
     add("--process-id", type=_number(int, 0, 2**31), metavar="I")
 
@@ -103,7 +149,6 @@ def parse(argv: Sequence[str] | None) -> argparse.Namespace:
         parser.error("--coordinator, --num-processes and --process-id go together")
     if options.coordinator and options.process_id >= options.num_processes:
         parser.error("--process-id must be below --num-processes")
-    options.epochs = options.epochs or (20 if options.data else 60)
     return options
 
 
@@ -111,9 +156,30 @@ def _number(kind: type, low: float, high: float) -> Callable[[str], Any]:
     def convert(text: str) -> Any:
         value = kind(text)
         if not low <= value < high:
-            bound = "a finite number above 0" if kind is float else f"from {low} to {high - 1}"
+            bound = f"from {low} to {high - 1}"
+            if kind is float:
+                bound = "a finite number " + ("above 0" if low else "from 0")
             raise argparse.ArgumentTypeError(f"must be {bound}, got {text}")
         return value
 
     convert.__name__ = kind.__name__
     return convert
+
+
+def _local_path(text: str) -> Path:
+    if "://" in text:
+        raise argparse.ArgumentTypeError(f"must be a local path, got the URL {text}")
+    return Path(text)
+
+
+def _path_or_url(text: str) -> epath.Path:
+    if "://" in text and not text.startswith(("gs://", "s3://")):
+        raise argparse.ArgumentTypeError(f"must be a folder or a gs:// or s3:// URL, got {text}")
+    return epath.Path(text)
+
+
+def _address(text: str) -> str:
+    match = re.fullmatch(r"[^/\s]+:(\d+)", text)
+    if not (match and 0 < int(match[1]) < 2**16):
+        raise argparse.ArgumentTypeError(f"must be HOST:PORT, such as node1:7311, got {text}")
+    return text

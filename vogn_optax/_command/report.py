@@ -7,6 +7,10 @@ import jax
 import numpy as np
 
 import vogn_optax as vo
+from vogn_optax._command import hosts
+from vogn_optax._command.classifier import Classifier, entropy
+from vogn_optax._command.data import Dataset
+from vogn_optax._command.recipes import Recipe
 
 TITLES = {"vogn": "VOGN", "adam": "Adam"}
 _ROWS = {
@@ -27,19 +31,41 @@ class Result(NamedTuple):
     unfamiliar_entropy: np.ndarray
 
 
-def evaluate(
-    test: np.ndarray, unfamiliar: np.ndarray, labels: np.ndarray, seconds: float
-) -> Result:
-    """The result for logits shaped (samples, images, classes)."""
+def summary(recipe: Recipe, dataset: Dataset) -> str:
+    """What is about to run, and on which data."""
+    options, (count, *shape) = recipe.options, dataset.train.images.shape
+    calibration = "none"
+    if dataset.validation:
+        calibration = f"on {len(dataset.validation.labels):,} images that neither method trains on"
+    elif recipe.calibrates:
+        calibration = "none, since there are too few images to hold some out"
+    return (
+        f"{options.data or 'Fashion-MNIST (Zalando Research)'}: {count:,} training and "
+        f"{len(dataset.test.labels):,} test images of {'×'.join(map(str, shape))}, "
+        f"{dataset.classes} classes\n"
+        f"Unfamiliar inputs: {len(dataset.unfamiliar):,} images from "
+        f"{options.unfamiliar or 'MNIST (LeCun, Cortes and Burges)'}\n"
+        f"Model: {options.model}, on {jax.device_count()} {jax.default_backend()} device(s)\n"
+        f"Methods: {recipe.description}\n"
+        f"Calibration: {calibration}"
+    )
+
+
+def evaluate(classifier: Classifier, dataset: Dataset, seconds: float) -> Result:
+    """The result on the test images and the unfamiliar ones."""
+    images, labels = dataset.test
+    both = np.concatenate([images, dataset.unfamiliar])
+    test, unfamiliar = np.split(
+        classifier.log_probabilities(both, hosts.whole_mesh()), [len(labels)]
+    )
     scores, *rest = jax.device_get(_measure(test, unfamiliar, labels))
     numbers = {name: float(scores[name]) for name in _ROWS if name in scores}
     return Result(numbers | {"seconds": round(seconds, 3)}, *rest)
 
 
 @jax.jit
-def _measure(test: jax.Array, unfamiliar: jax.Array, labels: jax.Array) -> Any:
-    log_probs = vo.metrics.log_predictive(test)
-    entropies = [vo.metrics.entropy(logits).total for logits in (test, unfamiliar)]
+def _measure(log_probs: jax.Array, unfamiliar: jax.Array, labels: jax.Array) -> Any:
+    entropies = entropy(log_probs), entropy(unfamiliar)
     scores = {
         "accuracy": vo.metrics.accuracy(log_probs, labels),
         "nll": vo.metrics.nll(log_probs, labels),
