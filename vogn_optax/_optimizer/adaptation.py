@@ -11,17 +11,17 @@ from vogn_optax._optimizer.views import LeafState
 
 # Sampling the weights raises the loss by half a nat for each determined weight, spread over ρN
 # examples. ρ is set so that this comes to so many nats an example.
-NOISE_COST = 0.08
-LEAST_COLDNESS, GREATEST_COLDNESS = 1.0, 1000.0
+_NOISE_COST = 0.12
+_LEAST_COLDNESS, _GREATEST_COLDNESS = 1.0, 1000.0
 
 # A leaf's prior starts with this many times the variance of its initial values, before ρ cools it.
-_PRIOR_BREADTH = 10.0
+_PRIOR_BREADTH = 5.0
 # The precision of a leaf whose first values are all the same, and so have no scale.
 _CONSTANT_LEAF_PRECISION = 10.0
 # Unbounded, a weaker prior lets the weights grow, which weakens the prior further. A ReLU network
 # can also trade scale between its layers freely, and their precisions would drift apart for ever.
 # So the precisions move together within the first bounds, and each alone within the second.
-_COMMON_BOUNDS, _OWN_RANGE = (0.5, 4.0), 2.0
+_COMMON_BOUNDS, _OWN_RANGE = (0.8, 4.0), 3.0
 # The weight of the common precision in a leaf's own, as a share of the weight of its data.
 _POOLING = 0.3
 
@@ -47,8 +47,8 @@ def determined_weights(leaf: LeafState) -> jax.Array:
 def better_coldness(coldness: jax.Array, leaves: list[LeafState], rate: jax.Array) -> jax.Array:
     """ρ, moved by the share `rate` of the way to the value at which sampling has its set cost."""
     cost = sum(determined_weights(leaf) / (2 * leaf.settings.data_size) for leaf in leaves)
-    moved = coldness * (cost / NOISE_COST) ** rate
-    return jnp.clip(moved, LEAST_COLDNESS, GREATEST_COLDNESS).astype(coldness.dtype)
+    moved = coldness * (cost / _NOISE_COST) ** rate
+    return jnp.clip(moved, _LEAST_COLDNESS, _GREATEST_COLDNESS).astype(coldness.dtype)
 
 
 def better_precisions(

@@ -19,14 +19,15 @@ from vogn_optax._util.checks import check_number
 from vogn_optax._util.trees import Tree, by_path, widen
 
 _RANK = 16
+_MOMENTUM = 0.8
 _FIRST_COLDNESS = 30.0
 _RELATIVE_DAMPING = 0.3
-# The step's length in the curvature's metric, in nats, and the bound on the α that gives it.
-_STEP_LENGTH, _GREATEST_RATE = 0.08, 0.05
+# The step's length in the curvature's metric, and the bound on α, both for a momentum of 0.
+_STEP_LENGTH, _GREATEST_RATE = 0.24, 0.5
 _WARM_UP = 0.05
 # ρ and the priors are adapted every few steps. Their time constants are shares of the run.
 _ADAPTATION_PERIOD = 5
-_COLDNESS_TIME, _PRIOR_TIME = 0.02, 0.05
+_COLDNESS_TIME, _PRIOR_TIME = 0.06, 0.05
 # Until this share of the run, the weights say more of their initialisation than of the data.
 _PRIOR_DELAY = 0.1
 
@@ -87,8 +88,8 @@ def auto_vogn(
         check_number("learning_rate", arguments.at_step(learning_rate, 0))
     algorithm = Algorithm(
         data_size=data_size,
-        momentum=_given(momentum, defaults.MOMENTUM),
-        curvature_rate=_given(curvature_rate, jnp.minimum(0.5 / num_steps**0.5, 0.1)),
+        momentum=_given(momentum, _MOMENTUM),
+        curvature_rate=_given(curvature_rate, jnp.minimum(0.7 / num_steps**0.5, 0.1)),
         prior_precision=_given(prior_precision, defaults.PRIOR_PRECISION),
         damping=_given(damping, 0.0),
         tempering=_given(tempering, 1.0),
@@ -158,10 +159,10 @@ def _step_size(
     shape = jnp.minimum((step + 1) / (_WARM_UP * num_steps), 1) * jnp.maximum(
         1 - step / num_steps, 0
     )
-    # Heavy-ball momentum adds up 1 / (1 − β₁) gradients. The constants are for the default β₁.
-    gain = (1 - momentum) / (1 - defaults.MOMENTUM)
-    return (
-        shape * gain * jnp.minimum(_STEP_LENGTH * lax.rsqrt(gain * squared_length), _GREATEST_RATE)
+    # Momentum adds up 1 / (1 − β₁) gradients, and this keeps their joint effect the same.
+    share = 1 - momentum
+    return shape * jnp.minimum(
+        _STEP_LENGTH * jnp.sqrt(share / squared_length), _GREATEST_RATE * share
     )
 
 
