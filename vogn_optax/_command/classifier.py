@@ -28,7 +28,7 @@ class Classifier(NamedTuple):
 
     def save(self, path: Any) -> None:
         """Stores it as a posterior whose settings hold the other fields."""
-        fields = self._asdict() | {"encoding": self.encoding._asdict()}
+        fields: dict[str, Any] = self._asdict() | {"encoding": self.encoding._asdict()}
         q, variables = fields.pop("q"), fields.pop("variables")
         vo.checkpoint.save_posterior(path, q, variables, settings={"classifier": fields})
 

@@ -42,7 +42,7 @@ class Encoding(NamedTuple):
                 f"channels), but these are {images.shape[1:]}; give them the same shape, with a "
                 "first axis that counts the images"
             )
-        low, high = np.float32(self.pixel_range)
+        low, high = np.array(self.pixel_range, np.float32)
         span = np.ptp(images) / (high - low)
         # A few images may be blank, or so dark that their integers span little.
         may_be_dark = len(images) < 10 and (not span or source.array.dtype.kind in "ui")

@@ -116,8 +116,8 @@ class Trainer:
             stored, f"the hosts see different contents in {folder}; use a folder that all share"
         )
         # The fingerprint would mean nothing to the user, and any other flag explains more.
-        is_other_data = stored and stored.get("data") != self._settings["data"]
-        if is_other_data and stored | {"data": 0} == self._settings | {"data": 0}:
+        has_same_flags = (stored or {}) | {"data": 0} == self._settings | {"data": 0}
+        if has_same_flags and stored != self._settings:
             raise InputError(
                 f"{folder} is from a run on other training images; give the same --data and "
                 "--channels, or use another folder"
