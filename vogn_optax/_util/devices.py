@@ -69,10 +69,10 @@ def accumulate(term: Callable[[jax.Array], Tree], count: int) -> Tree:
         zero = jnp.zeros(aval.shape, aval.dtype, out_sharding=sharding)
         return cast_to_varying(zero, aval.manual_axis_type.varying)
 
-    def add(total: Tree, index: jax.Array) -> tuple[Tree, None]:
-        return jax.tree.map(jnp.add, total, term(index)), None
+    def add(index: jax.Array, total: Tree) -> Tree:
+        return jax.tree.map(jnp.add, total, term(index))
 
-    return lax.scan(add, jax.tree.map(zeros, types), jnp.arange(count, dtype=jnp.int32))[0]
+    return lax.fori_loop(np.int32(0), np.int32(count), add, jax.tree.map(zeros, types))
 
 
 def over_arrays(fn: Callable[..., Tree], *operands: Tree) -> tuple[Callable[..., Tree], list[Any]]:

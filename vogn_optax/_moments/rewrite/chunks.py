@@ -19,6 +19,8 @@ from vogn_optax._moments.sums import weighted_sum
 from vogn_optax._util.devices import varying_axes
 from vogn_optax._util.trees import widen
 
+# A gradient up to this size, such as a bias's, is summed as one row of a matrix product.
+_ROW_BYTES = 2**16
 # A leaf is reported if it takes this many times the work of its gradient, and that is more
 # multiply-adds than a CPU core does in a tenth of a second.
 _COSTLY_RATIO, _COSTLY_WORK = 8, 2**32
@@ -138,7 +140,8 @@ class _ChunkLoop:
         if self.is_large:
             return chunk_size(costs.peak_bytes(self._tail), self._target, is_cpu)
         result_bytes = sum(value.nbytes for value in self._tail.outputs)
-        return chunk_size(result_bytes, self._target._replace(chunk_size=None), is_cpu, MANY_ROWS)
+        at_least = MANY_ROWS if result_bytes <= _ROW_BYTES else 1
+        return chunk_size(result_bytes, self._target._replace(chunk_size=None), is_cpu, at_least)
 
     def _sums(
         self, examples: Examples, given: dict[Value, jax.Array], stacked: list[jax.Array]

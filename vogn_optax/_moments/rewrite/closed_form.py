@@ -71,10 +71,8 @@ def closed_form(
 
     def examples_at_once(is_cpu: bool) -> int:
         # A chunk as large as the leaf keeps the products efficient and the squares' memory bounded.
-        rows = (
-            MANY_ROWS // sum(group.rank for group in groups) ** 2 if len(groups) > 1 else MANY_ROWS
-        )
-        at_least = max(1, rows, value.size // max(1, squared.pair_size))
+        pairs = 1 + sum(group.rank for group in groups[1:])
+        at_least = max(MANY_ROWS // pairs, value.size // max(1, squared.pair_size))
         return chunk_size(4 * squared.pair_size, target, is_cpu, at_least)
 
     def apply(examples: Examples, *given: jax.Array) -> list[jax.Array]:
@@ -263,15 +261,22 @@ def _dense_squares(
 ) -> jax.Array:
     batched = [value for group in total.groups for value in group[:2] if value.batched]
 
-    def chunk(shares: jax.Array, *parts: jax.Array) -> list[jax.Array]:
-        own = arrays | dict(zip(batched, parts, strict=True))
-        groups = [_arrays_of(group, own) for group in total.groups]
-        return [squares.sum_of_squares(shares, groups, total.groups[0].precision)]
+    def own(shares: jax.Array, group: Product, arrays: dict[Value, jax.Array]) -> jax.Array:
+        return squares.sum_of_squares(shares, _arrays_of(group, arrays), group.precision)
 
-    if not any(group.left.batched for group in total.groups):
-        size = target.lane_size
-    stacked = [arrays[value] for value in batched]
-    return sum_over_chunks(chunk, shares, stacked, (0,) * len(stacked), size, target)[0]
+    def chunk(shares: jax.Array, *sliced: jax.Array) -> list[jax.Array]:
+        given = arrays | dict(zip(batched, sliced, strict=True))
+        parts = [own(shares, group, given) for group in total.groups if group.left.batched]
+        pairs = itertools.combinations([_arrays_of(group, given) for group in total.groups], 2)
+        parts += [squares.sum_of_cross_terms(shares, *pair) for pair in pairs]
+        return [functools.reduce(jnp.add, parts)]
+
+    # The square of a group with a shared left factor costs the same for any number of examples.
+    parts = [own(shares, group, arrays) for group in total.groups if not group.left.batched]
+    if len(parts) < len(total.groups) or len(parts) > 1:
+        stacked = [arrays[value] for value in batched]
+        parts += sum_over_chunks(chunk, shares, stacked, (0,) * len(stacked), size, target)
+    return functools.reduce(jnp.add, parts)
 
 
 def _add_row_squares(

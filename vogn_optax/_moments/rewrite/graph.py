@@ -32,6 +32,7 @@ class Op(enum.Enum):
     MASK = "mask"
     MOMENTS = "moments"
     OUTER = "outer product"
+    PERMUTING_BROADCAST = "a broadcast that reorders axes"
     STEPS = "steps"
 
 

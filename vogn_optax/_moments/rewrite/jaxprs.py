@@ -143,6 +143,8 @@ class _Reader:
         pinned = is_collective or _has_side_effects(eqn) or any(map(_depends_on_vmap, inner))
         batched = bool(over_batch) or any(value.batched for value in inputs)
         op = lax.copy_p if is_cast else _ACTS_LIKE.get(primitive, primitive)
+        if op is lax.broadcast_in_dim_p and not _is_sorted(params["broadcast_dimensions"]):
+            op = Op.PERMUTING_BROADCAST
         node = Node(op, bind, inputs, [_type(var, batched) for var in eqn.outvars], params, pinned)
         if pinned or (batched and op is not lax.concatenate_p):
             return node
@@ -257,6 +259,10 @@ def _open(jaxpr: Any) -> Any:
 
 def _type(atom: Any, batched: bool) -> Type:
     return Type(getattr(atom.aval, "shape", ()), getattr(atom.aval, "dtype", None), batched)
+
+
+def _is_sorted(axes: Sequence[int]) -> bool:
+    return list(axes) == sorted(axes)
 
 
 def _varying_axes(atom: Any) -> frozenset[Hashable]:

@@ -3,7 +3,6 @@
 A shared factor has length 1 on that axis.
 """
 
-import functools
 import itertools
 from collections.abc import Sequence
 from typing import Any, NamedTuple
@@ -35,18 +34,19 @@ def sum_of_group(shares: jax.Array, group: Group, precision: Any) -> jax.Array:
     return _scaled(_sum_over_batch(shares, group.left, group.right, precision), group.scale)
 
 
-def sum_of_squares(shares: jax.Array, groups: Sequence[Group], precision: Any) -> jax.Array:
-    """Σᵢ sharesᵢ gᵢ², where gᵢ is the sum of the groups."""
-    parts = [_scaled(_own_square(shares, g, precision), g.scale, g.scale) for g in groups]
-    for one, other in itertools.combinations(groups, 2):
-        sides = min(
-            itertools.permutations(other[:2]),
-            key=lambda pair, one=one: sum(map(_joint_size, one[:2], pair)),  # type: ignore[misc]
-        )
-        left, right = map(_all_pairs, one[:2], sides)
-        cross = _sum_over_batch(2 * shares, left, right, _CROSS_PRECISION)
-        parts.append(_scaled(cross, one.scale, other.scale))
-    return functools.reduce(jnp.add, parts)
+def sum_of_squares(shares: jax.Array, group: Group, precision: Any) -> jax.Array:
+    """Σᵢ sharesᵢ gᵢ²."""
+    return _scaled(_unscaled_squares(shares, group, precision), group.scale, group.scale)
+
+
+def sum_of_cross_terms(shares: jax.Array, one: Group, other: Group) -> jax.Array:
+    """Σᵢ sharesᵢ · 2 oneᵢ · otherᵢ."""
+    sides = min(
+        itertools.permutations(other[:2]), key=lambda pair: sum(map(_joint_size, one[:2], pair))
+    )
+    left, right = map(_all_pairs, one[:2], sides)
+    cross = _sum_over_batch(2 * shares, left, right, _CROSS_PRECISION)
+    return _scaled(cross, one.scale, other.scale)
 
 
 @jax.jit
@@ -109,7 +109,7 @@ def weighted(shares: jax.Array, x: jax.Array) -> jax.Array:
     return lax.expand_dims(shares.astype(x.dtype), range(1, x.ndim)) * x
 
 
-def _own_square(shares: jax.Array, group: Group, precision: Any) -> jax.Array:
+def _unscaled_squares(shares: jax.Array, group: Group, precision: Any) -> jax.Array:
     left, right, _ = group
     rank = left.shape[1]
     if rank == 1:
