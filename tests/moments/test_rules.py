@@ -11,7 +11,7 @@ from jax import lax
 import vogn_optax as vo
 from tests.moments.bases import random_bases, rotated_moments_of
 from tests.moments.platforms import PLANS, plan_for
-from tests.moments.zoo import ZOO, convolution, score
+from tests.moments.zoo import ZOO, convolution, score, segments
 from tests.oracles import assert_close, loop_grads, moments_of, normal
 from vogn_optax._moments import examples
 from vogn_optax._moments.rewrite import convolution as convolutions
@@ -151,6 +151,17 @@ def test_convolutions_with_few_positions_rotate_their_factors(seed, x64):
     expected = rotated_moments_of(loop_grads(loss_fn, params, batch), bases)
     assert_close((m.grad, m.curvature.squares), expected, 1e-10)
     assert "factors" in vo.explain(loss_fn, params, batch, basis=bases)[""].reason
+
+
+def test_a_large_carried_gradient_is_added_in_place(x64):
+    def loss_fn(w, x):
+        return score(segments(x, w))
+
+    params, batch = normal(0, 130, 130, scale=0.05), normal(1, 3, 12, 14, 130)
+    assert "a loop holds" in vo.explain(loss_fn, params, batch)[""].reason
+    with plan_for("cpu"):
+        m = jax.jit(vo.grad_moments(loss_fn))(params, batch)
+    assert_close((m.grad, m.curvature), moments_of(loop_grads(loss_fn, params, batch)), 1e-10)
 
 
 @pytest.mark.parametrize("has_batch_axis", [False, True])

@@ -81,7 +81,7 @@ def transposing_cotangent(w):
 
 
 transposing_cotangent.defvjp(
-    lambda w: (w, None), lambda _, g: (lax.broadcast_in_dim(g, g.shape, (1, 0)),)
+    lambda w: (w, None), lambda _, g: (lax.broadcast_in_dim(g, (1, *g.shape), (2, 1))[0],)
 )
 
 
@@ -161,7 +161,7 @@ case("masked", lambda x, w: x @ jnp.where(w > 0, w, 0), [W], V, OUTER)
 case("masked_columns", lambda x, w: x @ jnp.where(jnp.arange(24) > 5, w, 0), [W], V, OUTER)
 case("masked_two_ways", lambda x, w: x @ jnp.tril(w) @ jnp.triu(w), [W], V, CHUNKS)
 case("overwritten", lambda x, w: x @ w.at[3].set(1), [W], V, OUTER)
-case("permuted_cotangent", lambda x, w: x @ transposing_cotangent(w), [W], V)
+case("permuted_cotangent", lambda x, w: x @ transposing_cotangent(w), [W], V, CHUNKS)
 case("ragged", experts, [(3, 24, 25)], SEQ, CHUNKS)
 case("ragged_short", experts, [(3, 24, 25)], (3, 24), OUTER)
 case("indexed_layers", lambda x, w: lax.fori_loop(0, 3, lambda i, h: h @ w[i], x), [(3, *W)], V)

@@ -67,6 +67,16 @@ class Examples:
 
         return gather(self.marker, tree)
 
+    def unstack(self, stacked: jax.Array) -> jax.Array:
+        """This example's row of `stacked`: the inverse of `stack`, and no copy either."""
+
+        @jax.custom_batching.custom_vmap
+        def own(marker: jax.Array, stacked: jax.Array) -> jax.Array:
+            return stacked[0]
+
+        own.def_vmap(lambda axis_size, mapped, marker, stacked: (stacked, True))
+        return own(self.marker, stacked)
+
     def psum(self, value: jax.Array, device_axes: tuple[Any, ...]) -> jax.Array:
         """`lax.psum` over the batch and `device_axes`, scaled so that `pmean` respects weights.
 

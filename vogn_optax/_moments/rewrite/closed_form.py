@@ -125,7 +125,9 @@ def _collected(terms: Sequence[Term], shape: Shape) -> _Sum | None:
         return None
     if any(group.rank > MAX_RANK for group in groups) or len({part.axes for part in rows}) > 1:
         return None
-    if any(part.updates.producer.inputs[0].op is Op.STEPS for part in rows):
+    # Rows that are themselves gradients of a loop's steps must not be held for the whole batch.
+    sources = [part.updates.producer for part in rows]
+    if any(source and source.inputs[0].op is Op.STEPS for source in sources):
         return None
     return _Sum(groups, _joined_rows(rows) if rows else None)
 

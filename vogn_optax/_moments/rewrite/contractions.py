@@ -94,11 +94,11 @@ def _as_product(product: Product, contraction: _Contraction, result: Value) -> V
     axes = carried_axes(product.left)
     if product.scale or met & carried_axes(product.right) or not contraction.summed <= axes:
         return None
-    sides = [
+    left, right = [
         _einsum([_labelled(side), *others], [_RANK, *contraction.kept], product.precision)
         for side, others in ((product.left, contraction.shared), (product.right, []))
     ]
-    return formed([Product(*sides, precision=product.precision)], result.shape, result.dtype)
+    return formed([Product(left, right, None, product.precision)], result.shape, result.dtype)
 
 
 def _whole(product: Product, contraction: _Contraction, result: Value) -> Value | None:

@@ -24,6 +24,7 @@ from vogn_optax._moments.examples import Examples
 class Op(enum.Enum):
     """The operations that are this package's own. Every other one is a JAX primitive."""
 
+    ADD_IN_PLACE = "add in place"
     BARRIER = "barrier"
     BASIS = "basis"
     CONTRACTION = "contraction"

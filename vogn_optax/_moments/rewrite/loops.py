@@ -1,6 +1,7 @@
 """Moves tails out of `scan`, so that the loop stacks small factors and not whole gradients."""
 
 import functools
+from collections.abc import Sequence
 from typing import Any
 
 import jax
@@ -26,26 +27,39 @@ from vogn_optax._moments.rewrite.linear import addends, is_linear, is_zero
 from vogn_optax._moments.rewrite.tails import Tails
 from vogn_optax._util.devices import accumulate
 
+# From this size on, a carried gradient is updated one example at a time.
+_IN_PLACE_BYTES = 2**17
+
 
 def hoist_accumulators(loop: Node, outputs: list[Value]) -> list[Value]:
     """A rewrite: a carry that only adds up a weight's gradient becomes one sum after the loop."""
     if not isinstance(loop, Loop):
         return outputs
-    body = loop.live_step(outputs).body
-    firsts, befores = loop.inputs[loop.carried], body.inputs[loop.carried]
+    step = loop.live_step(outputs)
+    body, firsts, befores = step.body, loop.inputs[loop.carried], step.body.inputs[loop.carried]
     increments = {
         index: terms
         for index, (before, after) in enumerate(zip(befores, body.outputs, strict=False))
         if after.batched and (terms := _increments(before, after, body))
     }
     tails = Tails(body, [body.outputs[index] for index in increments])
-    summer, outputs = _StepSummer(loop, tails), list(outputs)
+    hoisted: dict[int, Sequence[Value]] = {}
+    afters = list(body.outputs)
     for index, terms in increments.items():
         tail = extend_into_loops(tails.cut(terms), tails)
-        if _is_worth_hoisting(tail, loop.length):
-            start = [] if is_zero(firsts[index]) else [firsts[index]]
-            outputs[index] = emit_sum([*start, *map(summer.total, tail.outputs)])
-    return outputs
+        if expands(tail) and not _is_better_carried(tail, loop.length):
+            hoisted[index] = tail.outputs
+        elif expands(tail) and afters[index].nbytes >= _IN_PLACE_BYTES and not body.effects:
+            afters[index] = _added_in_place(befores[index], tail)
+    replaced: dict[Value, Value] = {}
+    if afters != body.outputs:
+        loop, results = step.rebuilt(Graph(body.inputs, afters), step.inputs)
+        replaced = dict(zip(step.outputs, results, strict=True))
+    summer = _StepSummer(loop, tails)
+    for index, parts in hoisted.items():
+        start = [] if is_zero(firsts[index]) else [firsts[index]]
+        replaced[outputs[index]] = emit_sum([*start, *map(summer.total, parts)])
+    return [replaced.get(value, value) for value in outputs]
 
 
 def extend_into_loops(tail: Graph, tails: Tails) -> Graph:
@@ -79,8 +93,8 @@ def _increments(before: Value, after: Value, body: Graph) -> list[Value]:
     return [term for term in terms if term is not before]
 
 
-def _is_worth_hoisting(tail: Graph, length: int) -> bool:
-    """Whether to stack the tail's inputs, rather than carry every example's gradient.
+def _is_better_carried(tail: Graph, length: int) -> bool:
+    """Whether to carry every example's gradient, rather than stack the tail's inputs.
 
     Carrying costs a pass over the gradients at each step. That is affordable where a step has
     enough positions to hide it, and then it wins if the stacks would be larger. Under `remat` they
@@ -89,7 +103,37 @@ def _is_worth_hoisting(tail: Graph, length: int) -> bool:
     result = tail.outputs[0]
     is_affordable = 2 * multiply_adds(tail) >= PASS * result.size * len(tail.outputs)
     is_smaller = 2 * result.nbytes < length * batched_bytes(tail.inputs)
-    return expands(tail) and not (is_affordable and is_smaller)
+    return is_affordable and is_smaller
+
+
+def _added_in_place(total: Value, tail: Graph) -> Value:
+    """`total` plus the tail's outputs. A CPU would otherwise hold those for the whole batch."""
+
+    def apply(examples: Examples, total: jax.Array, *arrays: jax.Array) -> list[jax.Array]:
+        def add(examples: Examples, total: jax.Array, arrays: Any) -> jax.Array:
+            return functools.reduce(jnp.add, tail.run(examples, arrays), total)
+
+        def on(platform: Examples) -> jax.Array:
+            if not platform.is_cpu or platform.may_be_partitioned:
+                return add(platform, total, arrays)
+            pairs = zip(arrays, tail.inputs, strict=True)
+            stacked = [platform.stack(x) if value.batched else None for x, value in pairs]
+
+            def one(index: jax.Array, totals: jax.Array) -> jax.Array:
+                own = [
+                    x if rows is None else rows[index]
+                    for x, rows in zip(arrays, stacked, strict=True)
+                ]
+                row = add(platform, totals[index], own)
+                return lax.dynamic_update_index_in_dim(totals, row, index, 0)
+
+            totals = lax.fori_loop(0, len(platform.shares), one, platform.stack(total))
+            return platform.unstack(totals)
+
+        return [examples.on_each_platform(on)]
+
+    kind = Type(total.shape, total.dtype, True)
+    return Node(Op.ADD_IN_PLACE, apply, [total, *tail.inputs], [kind], pinned=True).outputs[0]
 
 
 class _StepSummer:

@@ -176,7 +176,8 @@ class _Planner:
             return None
         # Blocks of one matrix overlap once it is rotated.
         parts = [
-            self._by_blocks(t.producer, t, basis) if basis else self.recipe(t, None) for t in terms
+            self._by_blocks(t.producer, t, basis) if basis and t.producer else self.recipe(t, None)
+            for t in terms
         ]
         if any(part is None for part in parts):
             return None

@@ -145,8 +145,8 @@ def rotated_size(term: Term, side: Side) -> int:
 
 
 def _rotated_product(product: Product, side: Side) -> Product | None:
-    factors = dict(zip(("left", "right", "scale"), product[:3], strict=True))
-    carriers = [name for name, v in factors.items() if v and side.axis in carried_axes(v)]
+    factors = {name: v for name in ("left", "right", "scale") if (v := getattr(product, name))}
+    carriers = [name for name, v in factors.items() if side.axis in carried_axes(v)]
     if len(carriers) > 1:
         return None
     # A term that is constant along the axis is so no longer. The smaller factor takes the axis.
@@ -167,8 +167,8 @@ def _rotated_factor(value: Value, side: Side) -> Value:
 def _rotated_rows(rows: Rows, side: Side) -> list[Term]:
     """Rotating the indexed axis keeps the rows, and adds a term of the basis's rank."""
     stack, length, rank = side.thin[0].shape
-    if rows.indices[STACK]:
-        rows = spread(rows, STACK, stack)
+    if which := rows.indices[STACK]:
+        rows = _spread_over_stack(rows, which, stack)
     index = rows.indices[side.axis]
     if index is None:
         return [rows._replace(updates=_rotated_factor(rows.updates, side))]
@@ -190,15 +190,11 @@ def _rotated_rows(rows: Rows, side: Side) -> list[Term]:
     return [rows, Product(directions, amounts, precision=PRECISION)]
 
 
-def spread(rows: Rows, axis: int, length: int) -> Rows:
-    """The same rows, spanning an axis that they had indices for."""
-    shape = [rows.updates.shape[0], 1, 1, 1]
-    shape[1 + axis] = length
-    one_hot = factor(
-        lambda i: jax.nn.one_hot(i, length).reshape(shape), [rows.indices[axis]], shape
-    )
-    indices = tuple(None if a == axis else index for a, index in enumerate(rows.indices))
-    return Rows(indices, combined(jnp.multiply, rows.updates, one_hot))
+def _spread_over_stack(rows: Rows, which: Value, stack: int) -> Rows:
+    """The same rows, spanning the stack, with zeros in every matrix but their own."""
+    shape = (rows.updates.shape[0], stack, 1, 1)
+    one_hot = factor(lambda i: jax.nn.one_hot(i, stack).reshape(shape), [which], shape)
+    return Rows((None, *rows.indices[1:]), combined(jnp.multiply, rows.updates, one_hot))
 
 
 @jax.jit
@@ -226,7 +222,7 @@ def _times(x: jax.Array, matrix: jax.Array, axis: int, matrix_axis: int) -> jax.
     if axis == ROWS and columns == 1:
         return _times(x.reshape(count, stack, 1, rows), matrix, COLUMNS, matrix_axis).mT
     if axis == COLUMNS and stack == 1:
-        numbers = ((1,), (matrix_axis - 1,)), ((), ())
+        numbers: Any = ((1,), (matrix_axis - 1,)), ((), ())
         product = lax.dot_general(x.reshape(-1, columns), matrix[0], numbers, PRECISION)
         return product.reshape(count, stack, rows, -1)
     if axis == COLUMNS:

@@ -14,6 +14,7 @@ from jax import lax
 
 from vogn_optax._moments.rewrite.terms import add_rows, at_rows, contract
 from vogn_optax._util.devices import cast_to_varying, varying_axes
+from vogn_optax._util.trees import wide_dtype
 
 # Cross terms have both signs, so an accelerator's rounding of their operands would not average out.
 _CROSS_PRECISION = lax.Precision.HIGHEST
@@ -106,7 +107,8 @@ def group_at_rows(group: Group, axes: Sequence[int], indices: Sequence[jax.Array
 
 def weighted(shares: jax.Array, x: jax.Array) -> jax.Array:
     """Each example's `x` times its share."""
-    return lax.expand_dims(shares.astype(x.dtype), range(1, x.ndim)) * x
+    dtype = wide_dtype(shares, x)
+    return lax.expand_dims(shares.astype(dtype), range(1, x.ndim)) * x.astype(dtype)
 
 
 def _unscaled_squares(shares: jax.Array, group: Group, precision: Any) -> jax.Array:

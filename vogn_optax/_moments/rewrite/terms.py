@@ -140,8 +140,7 @@ def times(term: Term, other: Value, fn: Callable[..., jax.Array] = jnp.multiply)
     axes, left, right = map(carried_axes, (other, term.left, term.right))
     if fn is masked and not axes:
         # This is the branch of a `cond`. Where it is not taken, any factor may be NaN.
-        gated = [combined(fn, side, other) for side in (term.left, term.right)]
-        return None if term.scale else Product(*gated, precision=term.precision)
+        return None if term.scale else term.map(lambda side: combined(fn, side, other))
     if axes <= left:
         return term._replace(left=combined(fn, term.left, other))
     if axes <= right or (left and not axes & left):
