@@ -11,11 +11,11 @@ from vogn_optax._optimizer.views import LeafState
 
 # Sampling the weights raises the loss by half a nat for each determined weight, spread over ρN
 # examples. ρ is set so that this comes to so many nats an example.
-_NOISE_COST = 0.12
+_NOISE_COST = 0.14
 _LEAST_COLDNESS, _GREATEST_COLDNESS = 1.0, 1000.0
 
 # A leaf's prior starts with this many times the variance of its initial values, before ρ cools it.
-_PRIOR_BREADTH = 5.0
+_PRIOR_BREADTH = 6.0
 # The precision of a leaf whose first values are all the same, and so have no scale.
 _CONSTANT_LEAF_PRECISION = 10.0
 # Unbounded, a weaker prior lets the weights grow, which weakens the prior further. A ReLU network

@@ -15,15 +15,18 @@ from vogn_optax._optimizer.algorithm import Algorithm
 from vogn_optax._optimizer.arguments import Mask
 from vogn_optax._optimizer.state import ExtendedState, State, join, read, split
 from vogn_optax._optimizer.update import Rates
+from vogn_optax._optimizer.views import StateView
 from vogn_optax._util.checks import check_number
 from vogn_optax._util.trees import Tree, by_path, widen
 
 _RANK = 16
 _MOMENTUM = 0.8
 _FIRST_COLDNESS = 30.0
-_RELATIVE_DAMPING = 0.3
+_RELATIVE_DAMPING = 0.5
 # The step's length in the curvature's metric, and the bound on α, both for a momentum of 0.
-_STEP_LENGTH, _GREATEST_RATE = 0.24, 0.5
+_STEP_LENGTH, _GREATEST_RATE = 0.065, 0.5
+# The length grows as this power of the weights' own squared length in that metric.
+_REACH = 0.27
 _WARM_UP = 0.05
 # ρ and the priors are adapted every few steps. Their time constants are shares of the run.
 _ADAPTATION_PERIOD = 5
@@ -130,7 +133,8 @@ def auto_vogn(
         rates = Rates(algorithm.momentum, rate, _RELATIVE_DAMPING if damping is None else None)
         direction, squared_length, state = current.step(updates, state, params, curvature, rates)
         if learning_rate is None:
-            alpha = _step_size(view.steps, num_steps, squared_length, algorithm.momentum)
+            rate = _full_rate(view, params, squared_length, algorithm.momentum)
+            alpha = _schedule(view.steps, num_steps) * rate
         else:
             alpha = arguments.at_step(learning_rate, view.steps)
         updates = jax.tree.map(lambda x: -jnp.asarray(alpha, x.dtype) * x, direction)
@@ -152,18 +156,29 @@ def _debiased(rate: chex.Numeric, tempering: chex.Numeric, taken: jax.Array) -> 
     return jnp.where(tempering > 0, jnp.minimum(debiased, 1) / tempering, rate)
 
 
-def _step_size(
-    step: jax.Array, num_steps: chex.Numeric, squared_length: jax.Array, momentum: chex.Numeric
+def _schedule(step: jax.Array, num_steps: chex.Numeric) -> jax.Array:
+    """A linear warm-up, and a linear decay to 0."""
+    warm_up = jnp.minimum((step + 1) / (_WARM_UP * num_steps), 1)
+    return warm_up * jnp.maximum(1 - step / num_steps, 0)
+
+
+def _full_rate(
+    view: StateView, params: Tree, squared_length: jax.Array, momentum: chex.Numeric
 ) -> jax.Array:
-    """The α that gives the step a set length, times a warm-up and a linear decay."""
-    shape = jnp.minimum((step + 1) / (_WARM_UP * num_steps), 1) * jnp.maximum(
-        1 - step / num_steps, 0
+    """The α that gives the step its set length.
+
+    A precise fit, as in regression, puts the solution further away, and needs longer steps.
+    """
+    means = by_path(params)
+    extent = sum(
+        leaf.curvature.mean() * jnp.sum(widen(means[path]) ** 2)
+        for path, leaf in view.leaves.items()
+        if leaf.curvature.size
     )
+    length = _STEP_LENGTH * (1 + extent) ** _REACH
     # Momentum adds up 1 / (1 − β₁) gradients, and this keeps their joint effect the same.
     share = 1 - momentum
-    return shape * jnp.minimum(
-        _STEP_LENGTH * jnp.sqrt(share / squared_length), _GREATEST_RATE * share
-    )
+    return jnp.minimum(length * jnp.sqrt(share / squared_length), _GREATEST_RATE * share)
 
 
 def _adapted(
