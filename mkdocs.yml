@@ -6,6 +6,7 @@ nav:
   - index.md
   - quickstart.md
   - method.md
+  - untuned.md
   - tuning.md
   - optax.md
   - frameworks.md

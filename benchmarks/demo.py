@@ -7,13 +7,15 @@ python -m benchmarks.demo seeds    # the default run, on seeds that the tuning d
 
 import argparse
 import itertools
+from collections.abc import Sequence
 from pathlib import Path
 
 import numpy as np
 
 import vogn_optax._command
 from benchmarks import fashion
-from benchmarks.store import RESULTS, Store
+from benchmarks.runner import RESULTS, Runner, Scores, Settings
+from benchmarks.untuned import measure as untuned
 from vogn_optax._command import data, report
 from vogn_optax._command.options import parse
 from vogn_optax._command.recipes import Recipe
@@ -21,8 +23,8 @@ from vogn_optax._command.training import Trainer
 
 BUNDLED = Path(vogn_optax._command.__file__).parent / "bundled"
 SIZE, VALIDATION_SIZE = 4000, 1000
-TUNING_SEED, TEST_SEEDS = 100, range(3)
-ADAM_RATES, ADAM_L2S = ("1e-3", "3e-3", "1e-2", "3e-2"), ("3e-4", "1e-3", "3e-3")
+TUNING_SEED, TEST_SEEDS = 100, (0, 1, 2)
+ADAM_RATES, ADAM_L2S = (1e-3, 3e-3, 1e-2, 3e-2), (3e-4, 1e-3, 3e-3)
 
 
 def halve(images: np.ndarray) -> np.ndarray:
@@ -46,37 +48,44 @@ def bundle() -> None:
     np.savez_compressed(BUNDLED / "digits.npz", images=digits)
 
 
-def run(method: str, flags: list[str], split: str) -> dict[str, float]:
+def measure(
+    problem: str, method: str, settings: Settings, seeds: Sequence[int], split: str
+) -> Scores:
     """One method's scores on `split`, after calibration on the validation images."""
-    recipe = Recipe(parse(flags))
-
-    def scores() -> dict[str, float]:
-        dataset = data.load(None, None, with_validation=True)
-        trainer = Trainer(method, dataset, recipe)
+    dataset, runs = data.load(None, None, with_validation=True), []
+    flags = [f"--{name.replace('_', '-')}={value}" for name, value in settings.items()]
+    for seed in seeds:
+        trainer = Trainer(method, dataset, Recipe(parse([*flags, f"--seed={seed}"])))
         trainer.train(lambda *_: None)
-        scored = dataset._replace(test=getattr(dataset, split))
         classifier = trainer.classifier().calibrated(dataset.validation)
-        return report.evaluate(classifier, scored, trainer.seconds).scores
+        scored = dataset._replace(test=getattr(dataset, split))
+        runs.append(report.evaluate(classifier, scored, trainer.seconds).scores)
+    return {"runs": runs}
 
-    settings = {"method": method, "split": split} | recipe.settings(method)
-    result = Store(RESULTS / "demo.jsonl").cached(settings, scores)
-    print(method, *flags, *(f"{name} {value:.4f}" for name, value in result.items()), flush=True)
-    return result
+
+def signature(problem: str, method: str, split: str) -> list[float]:
+    return untuned.signature(problem, "auto" if method == "vogn" else method, split)
+
+
+RUNNER = Runner(RESULTS / "demo.jsonl", measure, signature)
 
 
 def tune() -> None:
     """VOGN gets no trials: it runs as `auto_vogn` sets it."""
     trials = [
-        ["--seed", str(TUNING_SEED), "--adam-learning-rate", rate, "--adam-l2", l2]
+        {"adam_learning_rate": rate, "adam_l2": l2}
         for rate, l2 in itertools.product(ADAM_RATES, ADAM_L2S)
     ]
-    losses = [run("adam", flags, "validation")["nll"] for flags in trials]
-    print("lowest validation NLL:", *trials[np.argmin(losses)][2:])
+    losses = [
+        RUNNER.scores("default", "adam", settings, [TUNING_SEED], "validation")["runs"][0]["nll"]
+        for settings in trials
+    ]
+    print("lowest validation NLL:", trials[np.argmin(losses)])
 
 
 def seeds() -> None:
     for method in report.TITLES:
-        rows = [run(method, ["--seed", str(seed)], "test") for seed in TEST_SEEDS]
+        rows = RUNNER.scores("default", method, {}, TEST_SEEDS, "test")["runs"]
         for name in ("accuracy", "nll", "ece", "ood_auroc"):
             values = [row[name] for row in rows]
             print(f"{method} {name}: {np.mean(values):.3f} ({min(values):.3f}-{max(values):.3f})")

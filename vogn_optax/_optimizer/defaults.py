@@ -1,4 +1,4 @@
-"""Default hyperparameters. `docs/results.md` has the runs that chose them."""
+"""The defaults of `vogn`. They are released, so they stay as they are."""
 
 MOMENTUM = 0.9
 CURVATURE_RATE = 1e-3
