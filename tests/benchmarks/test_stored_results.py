@@ -4,8 +4,10 @@ import importlib.util
 
 import pytest
 
+from benchmarks import demo
 from benchmarks.__main__ import runner
-from benchmarks.runner import read, same_signature
+from benchmarks.runner import RESULTS, read, same_signature
+from benchmarks.untuned import measure as untuned
 
 
 @pytest.mark.parametrize("study", ["classification", "logistic", "continual", "merging"])
@@ -21,3 +23,12 @@ def test_stored_runs_have_the_signature_of_todays_code(study):
         f"The numbers of {sorted(outdated)} have changed. Run `python -m benchmarks` and put its "
         f"tables in the docs, or delete those runs from {path.name} and drop their figures."
     )
+
+
+def test_the_untuned_runs_and_the_demo_have_the_signature_of_todays_code():
+    for name, signature in (("untuned", untuned.signature), ("demo", demo.signature)):
+        rows = read(RESULTS / f"{name}.jsonl")
+        assert rows
+        for row in rows:
+            current = signature(*(row["run"][key] for key in ("problem", "method", "split")))
+            assert same_signature(row["signature"], current), f"Run benchmarks.{name} again."

@@ -75,7 +75,7 @@ class Rotation(NamedTuple):
 
     def directions(self) -> jax.Array:
         """The first `rank` columns of Q: the directions that it sets apart."""
-        first = jnp.eye(*self.vectors.shape[1:], dtype=self.vectors.dtype)[None]
+        first = jnp.eye(self.vectors.shape[1], self.rank, dtype=self.vectors.dtype)[None]
         return first - matmul(self.vectors, matmul(self.coupling, self.vectors[:, : self.rank].mT))
 
 

@@ -15,13 +15,13 @@ def matrix_shape(shape: tuple[int, ...]) -> tuple[int, int, int]:
 
     Stored posteriors are combined on the assumption that a shape is always read the same way.
     """
-    if len(shape) >= 4 and _is_window(*shape[:2], channels=shape[-2]):
+    if len(shape) >= 4 and _is_window(shape[0], shape[1], channels=shape[-2]):
         return 1, math.prod(shape[:-1]), shape[-1]
     sizes = [size for size in shape if size != 1]
     if len(sizes) <= 2:
         rows, columns, *_ = (*sizes, 1, 1)
         return 1, rows, columns
-    is_kernel = len(shape) == 4 and _is_window(*shape[-2:], channels=shape[1])
+    is_kernel = len(shape) == 4 and _is_window(shape[2], shape[3], channels=shape[1])
     if is_kernel or sizes[0] >= max(sizes[1:]):
         return 1, sizes[0], math.prod(sizes[1:])
     stack, rows, columns = matrix_shape(shape[shape.index(sizes[0]) + 1 :])

@@ -44,8 +44,8 @@ def start(basis: Basis) -> Search:
     def along(rotation: Rotation) -> AxisSearch:
         stack, length, rank = rotation.vectors.shape
         # Random probes, since the gradient may be 0 along any fixed ones. All hosts draw alike.
-        probes, _ = np.linalg.qr(np.random.RandomState(0).standard_normal((length, rank)))
-        probes = jnp.tile(jnp.asarray(probes, rotation.vectors.dtype), (stack, 1, 1))
+        drawn, _ = np.linalg.qr(np.random.RandomState(0).standard_normal((length, rank)))
+        probes = jnp.tile(jnp.asarray(drawn, rotation.vectors.dtype), (stack, 1, 1))
         return AxisSearch(probes, jnp.zeros_like(probes))
 
     return Search(*map(along, basis))
@@ -90,7 +90,7 @@ def refresh(searches: list[Search]) -> list[tuple[Basis, Search]]:
 def _refresh_axis(axis: AxisSearch) -> tuple[Rotation, AxisSearch]:
     probes, sketch = axis
     if not probes.size:
-        return Rotation.identity(*probes.shape, probes.dtype), axis
+        return Rotation.identity(len(probes), probes.shape[1], 0, probes.dtype), axis
     sketch = jnp.where(jnp.isfinite(sketch), sketch, 0)
     size = jnp.max(jnp.abs(sketch), (1, 2), keepdims=True)
     rotation = Rotation.spanning(sketch / jnp.where(size > 0, size, 1) + _INERTIA * probes)

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from vogn_optax._distributions.basis import leaf_name, move_diagonal
+from vogn_optax._distributions.basis import leaf_name
 from vogn_optax._optimizer import directions, record
 from vogn_optax._optimizer.record import VognState
 from vogn_optax._optimizer.state import Additions, State, join, read, split
@@ -110,7 +110,7 @@ def _follow_directions(
     def refresh(searches: Any, task_priors: Any) -> Any:
         found = dict(zip(searches, directions.refresh(list(searches.values())), strict=True))
         bases = {name: basis for name, (basis, _) in found.items()}
-        moved = {name: move_diagonal(*prior, bases[name]) for name, prior in task_priors.items()}
+        moved = {name: prior.along(bases[name]) for name, prior in task_priors.items()}
         return bases, {name: search for name, (_, search) in found.items()}, moved
 
     current = additions.bases, searches, carried
