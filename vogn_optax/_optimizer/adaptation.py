@@ -9,9 +9,9 @@ import jax.numpy as jnp
 
 from vogn_optax._optimizer.views import LeafState
 
-# Sampling the weights raises the loss by half a nat for each determined weight, spread over ρN
-# examples. ρ is set so that this comes to so many nats an example.
-_NOISE_COST = 0.14
+# Sampling raises the loss by half a nat for each determined weight, spread over ρN examples. So ρ
+# grows with the determined weights for each example: it is this multiple of their square root.
+_COLDNESS_FACTOR = 7.0
 _LEAST_COLDNESS, _GREATEST_COLDNESS = 1.0, 1000.0
 
 # A leaf's prior starts with this many times the variance of its initial values, before ρ cools it.
@@ -45,9 +45,11 @@ def determined_weights(leaf: LeafState) -> jax.Array:
 
 
 def better_coldness(coldness: jax.Array, leaves: list[LeafState], rate: jax.Array) -> jax.Array:
-    """ρ, moved by the share `rate` of the way to the value at which sampling has its set cost."""
-    cost = sum(determined_weights(leaf) / (2 * leaf.settings.data_size) for leaf in leaves)
-    moved = coldness * (cost / _NOISE_COST) ** rate
+    """ρ, moved by the share `rate` of the way to its target."""
+    for_each_example = coldness * sum(
+        determined_weights(leaf) / leaf.settings.data_size for leaf in leaves
+    )
+    moved = coldness * (_COLDNESS_FACTOR * jnp.sqrt(for_each_example) / coldness) ** rate
     return jnp.clip(moved, _LEAST_COLDNESS, _GREATEST_COLDNESS).astype(coldness.dtype)
 
 

@@ -24,7 +24,7 @@ _MOMENTUM = 0.8
 _FIRST_COLDNESS = 30.0
 _RELATIVE_DAMPING = 0.5
 # The step's length in the curvature's metric, and the bound on α, both for a momentum of 0.
-_STEP_LENGTH, _GREATEST_RATE = 0.065, 0.5
+_STEP_LENGTH, _GREATEST_RATE = 0.065, 0.12
 # The length grows as this power of the weights' own squared length in that metric.
 _REACH = 0.27
 _WARM_UP = 0.05
