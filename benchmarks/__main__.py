@@ -6,19 +6,16 @@ from pathlib import Path
 from benchmarks import classification, continual, logistic, merging, report
 from benchmarks.runner import RESULTS, Runner
 
-# Each study's report, and the module that measures for it.
 STUDIES = {
-    "classification": (report.classification, classification),
-    "rank": (report.rank, classification),
-    "logistic": (report.logistic, logistic),
-    "continual": (report.continual, continual),
-    "merging": (report.merging, merging),
+    "classification": classification,
+    "logistic": logistic,
+    "continual": continual,
+    "merging": merging,
 }
 
 
 def runner(study: str, folder: Path = RESULTS) -> Runner:
-    module = STUDIES[study][1]
-    return Runner(folder / f"{Path(module.__file__).stem}.jsonl", module.measure, module.signature)
+    return Runner(folder / f"{study}.jsonl", STUDIES[study].measure, STUDIES[study].signature)
 
 
 def main() -> None:
@@ -28,7 +25,7 @@ def main() -> None:
     parser.add_argument("--images", type=Path, default=Path(__file__).parents[1] / "docs" / "img")
     options = parser.parse_args()
     for study in options.studies:
-        for table in STUDIES[study][0](runner(study, options.results), options.images):
+        for table in getattr(report, study)(runner(study, options.results), options.images):
             print(table, end="\n\n", flush=True)
 
 

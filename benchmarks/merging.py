@@ -71,4 +71,6 @@ def _merged_signature(method: str) -> list[float]:
     start = first.state.params
     prior = training.next_prior(first, 0, signatures.EXAMPLES)
     fits = [signatures.train(method, seed, start, prior) for seed in (1, 2)]
-    return signatures.rounded(merged(fits, prior)["Dense_1"]["kernel"][:2])
+    # Under jit only the one leaf is compiled.
+    kernel = jax.jit(lambda *args: merged(*args)["Dense_1"]["kernel"])(fits, prior)
+    return signatures.rounded(kernel[:2])

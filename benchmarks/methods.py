@@ -37,8 +37,14 @@ class Method(struct.PyTreeNode):
     settings: Settings
     data_size: float
     steps: float
+    # JAX takes dataclasses with the same fields for equal trees, and may then run one's compiled
+    # step for the other. This field tells them apart.
+    kind: type | None = struct.field(pytree_node=False, default=None, kw_only=True)
 
     stochastic = False
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "kind", type(self))
 
     def schedule(self, count: jax.Array, peak: str = "learning_rate") -> jax.Array:
         """A linear warm-up and cosine decay, which every method uses."""

@@ -1,4 +1,4 @@
-"""The three plots. Rank 16 is red in each, the diagonal posterior blue, and the rivals grey."""
+"""The three plots. Correlated posteriors are red, the diagonal one blue, and the rivals grey."""
 
 from pathlib import Path
 
@@ -44,7 +44,7 @@ def tasks(path: Path, methods: dict[str, np.ndarray]) -> None:
 
 
 def _colour(label: str) -> str:
-    return "tab:red" if "rank 16" in label else "tab:blue" if "rank 0" in label else "0.35"
+    return "tab:blue" if "rank 0" in label else "tab:red" if "rank" in label else "0.35"
 
 
 def _one_plot(xlabel: str, ylabel: str) -> tuple[Figure, Axes]:

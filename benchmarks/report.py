@@ -20,7 +20,7 @@ LABELS = {
     "evon": "EVON",
     "ogn": "OGN",
     "vogn": "VOGN, rank 0",
-    **{f"rank{rank}": f"VOGN, rank {rank}" for rank in (4, 16, 64)},
+    **{f"rank{rank}": f"VOGN, rank {rank}" for rank in (4, 16)},
 }
 _DIGITS = {"accuracy": 1, "nll": 3, "ece": 3, "auroc": 3}
 _SCORES = ["accuracy, %", "NLL", "ECE", "AUROC"]
@@ -50,61 +50,49 @@ def _test(runner: Runner, problem: Problem, method: str, settings: Settings) -> 
     return runner.scores(problem, method, settings, _seeds(method), "test")
 
 
+def _entries(problem: Problem, chosen: dict[str, Settings]) -> Iterator[tuple[str, str, Settings]]:
+    """The label, the method and the settings of each row of a network's table."""
+    for method, settings in chosen.items():
+        yield LABELS[method], method, settings
+    for method, source, changes in trials.VARIANTS.get(problem, ()):
+        suffix = f", ρ = {changes['augmentation_factor']}" if changes else ""
+        yield LABELS[method] + suffix, method, chosen[source] | changes
+
+
 def classification(runner: Runner, images: Path) -> Iterator[str]:
-    points, summary = {}, []
+    points, short_rows = {}, []
     for problem, tried in trials.CLASSIFICATION.items():
         methods = [name for name in tried if name != "evon" or importlib.util.find_spec("blrax")]
         chosen = {method: _choose(runner, problem, method, tried[method]) for method in methods}
         times = runner.scores(problem, "all", chosen, [TUNING_SEED], "step times")
         rows, runs = [], {}
-        for method, settings in chosen.items():
-            label, scores = LABELS[method], _test(runner, problem, method, settings)
-            runs[label], time = scores["runs"], times[method] / times["adam"]
-            rows.append([label, *_cells(runs[label]), f"{time:.1f}", settings_cell(settings)])
+        for label, method, settings in _entries(problem, chosen):
+            scores = _test(runner, problem, method, settings)
+            time = f"{times[method] / times['adam']:.1f}" if method in times else ""
+            runs[label] = scores["runs"]
+            rows.append([label, *_cells(runs[label]), time, settings_cell(settings)])
             if "ensemble" in scores:
                 runs[ENSEMBLE] = [scores["ensemble"]]
                 rows.append([ENSEMBLE, *_cells(runs[ENSEMBLE]), "5.0", ""])
         columns = [*_SCORES, "uncalibrated NLL / AUROC", "CPU time", "settings"]
         yield table([problem.network, *columns], rows)
-        points[problem.network] = found = {
+        points[problem.network] = {
             label: tuple(np.mean(_values(own, name)) for name in ("nll", "auroc"))
             for label, own in runs.items()
         }
-        nll, auroc = found[LABELS["rank16"]]
-        row = [problem.network]
-        for rival in (BASELINE, ENSEMBLE):
-            row.append(f"{nll / found[rival][0]:.3f}, {auroc - found[rival][1]:+.3f}")
-        share = trials.SHORT_RUNS[problem]
-        short = problem._replace(epochs=round(share * problem.epochs, 3))
-        short_nll = _values(_test(runner, short, "rank16", chosen["rank16"])["runs"], "nll")
-        row += [f"{share}", f"{np.mean(short_nll) / found[BASELINE][0]:.3f}"]
-        summary.append([*row, f"{share * times['rank16'] / times['adam']:.1f}"])
-    against = [f"against {name}: NLL ratio, AUROC" for name in ("one network", "five")]
-    yield table(
-        ["rank 16", *against, "a short run: steps", "its NLL ratio", "its CPU time"], summary
-    )
+        if share := trials.SHORT_RUNS.get(problem):
+            short = problem._replace(epochs=round(share * problem.epochs, 3))
+            found = _test(runner, short, "rank16", chosen["rank16"])["runs"]
+            nlls = [spread(_values(own, "nll"), 3) for own in (found, runs[BASELINE])]
+            time = f"{share * times['rank16'] / times['adam']:.1f}"
+            short_rows.append([problem.network, str(share), time, *nlls])
+    yield table(["short run", "steps", "CPU time", "NLL", "the baseline's final NLL"], short_rows)
     plots.classification(images / "classification.png", points)
-
-
-def rank(runner: Runner, images: Path) -> Iterator[str]:
-    """The MLP at other ranks, with the settings of rank 16, and at ρ = 1."""
-    problem, rows = trials.MLP, []
-    tried = trials.CLASSIFICATION[problem]
-    for method in ("adam", "vogn", "rank4", "rank16", "rank64"):
-        tuned = method if method in tried else "rank16"
-        scores = _test(runner, problem, method, _choose(runner, problem, tuned, tried[tuned]))
-        rows.append([LABELS[method], *_cells(scores["runs"])])
-        if "ensemble" in scores:
-            rows.append([ENSEMBLE, *_cells([scores["ensemble"]])])
-    for method, tried in trials.BAYES.items():
-        scores = _test(runner, problem, method, _choose(runner, problem, method, tried))
-        rows.append([f"{LABELS[method]}, ρ = 1", *_cells(scores["runs"])])
-    yield table(["posterior", *_SCORES, "uncalibrated NLL / AUROC"], rows)
 
 
 def logistic(runner: Runner, images: Path) -> Iterator[str]:
     fits = {
-        label: runner.scores("breast cancer", method, settings, TEST_SEEDS[:1], "test")["runs"][0]
+        label: runner.scores("cancer", method, settings, TEST_SEEDS[:1], "test")["runs"][0]
         for label, (method, settings) in trials.LOGISTIC.items()
     }
     truth, rows = fits["NUTS"], []

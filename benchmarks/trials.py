@@ -1,4 +1,4 @@
-"""The settings that each method tries on the validation images: as many as its rivals try."""
+"""The settings that each method tries on the validation images: never more than the baseline."""
 
 from benchmarks.classification import Problem
 from benchmarks.runner import Settings
@@ -7,6 +7,10 @@ from benchmarks.runner import Settings
 def grid(names: str, *trials: tuple[float, ...]) -> list[Settings]:
     """Settings for each tuple of values of the space-separated `names`."""
     return [dict(zip(names.split(), values, strict=True)) for values in trials]
+
+
+def _warmer(augmentation_factor: float) -> Settings:
+    return {"augmentation_factor": augmentation_factor, "prior_precision": 20}
 
 
 _L2 = "learning_rate l2"
@@ -70,24 +74,30 @@ CLASSIFICATION = {
             (6e-4, 15, 100, 1e-3, 0.01),
             (1e-3, 15, 100, 3e-4, 0.01),
         ),
-        "rank16": [],
+        "rank16": grid(
+            _VOGN, (1e-3, 15, 70, 0.01, 0.1), (2e-3, 10, 50, 0.01, 0.1), (1e-3, 8, 40, 0.01, 0.1)
+        ),
     },
     LENET: {
         "adam": grid(_L2, (4e-3, 1e-4), (8e-3, 3e-5), (0.013, 2e-5)),
-        "evon": grid(_IVON, (0.03, 8, 1e-4, 0.1, 2e-4), (0.07, 8, 5e-5, 0.1, 3e-4)),
-        "rank16": [],
+        "rank16": grid(_VOGN, (1.5e-3, 15, 30, 0.01, 0.1)),
     },
     RESNET: {
         "adam": grid(_L2, (0.01, 1e-4), (0.025, 2e-5), (0.04, 5e-6)),
-        "rank16": [],
+        "rank16": grid(_VOGN, (8e-3, 30, 50, 3e-3, 0.03), (5e-3, 40, 50, 0.01, 0.1)),
     },
 }
 # The share of the steps that rank 16 gets in a second run, with its schedule shortened to match.
-SHORT_RUNS = {MLP: 0.5, LENET: 0.7, RESNET: 0.7}
-# The MLP at ρ = 1.
-BAYES = {
-    "vogn": [],
-    "rank16": [],
+SHORT_RUNS = {MLP: 0.4}
+# Further rows, as (method, the method whose chosen settings it takes, changes to them).
+VARIANTS = {
+    MLP: [
+        ("rank4", "rank16", {}),
+        ("rank16", "rank16", _warmer(4)),
+        ("rank16", "rank16", _warmer(1)),
+        ("vogn", "vogn", _warmer(1)),
+    ],
+    LENET: [("rank16", "rank16", _warmer(4))],
 }
 
 _UNIT_PRIOR = {"learning_rate": 1e-3, "prior_precision": 1}
@@ -96,7 +106,6 @@ LOGISTIC = {
     "Adam + L2": ("adam", {"learning_rate": 1e-2, "l2": 1 / 400}),
     "exact mean-field VI": ("mean field", {}),
     "VOGN, rank 0": ("vogn", _UNIT_PRIOR),
-    "VOGN, rank 4": ("rank4", _UNIT_PRIOR),
     "VOGN, rank 16": ("rank16", _UNIT_PRIOR),
     "VOGN, rank 16, no damping": ("rank16", _UNIT_PRIOR | {"damping": 0}),
 }
@@ -114,15 +123,13 @@ PLOTTED = ("Adam + L2", "EWC", "VOGN, rank 0", "VOGN, rank 16", "joint training"
 
 MERGING = {
     "random halves": {
-        "adam": [],
-        "vogn": [],
-        "rank16": [],
+        "adam": grid(_L2, (1e-3, 1e-4), (3e-3, 1e-4)),
+        "vogn": grid(_VOGN, (1e-3, 1, 10, 0.01, 0.01), (1e-3, 10, 10, 0.01, 0.01)),
+        "rank16": grid(_VOGN, (1e-3, 1, 10, 0.01, 0.1), (1e-3, 10, 10, 0.01, 0.1)),
     },
     "class halves": {
-        "adam": grid(_L2, (3e-4, 1e-4)),
-        "vogn": grid(
-            "learning_rate augmentation_factor prior_precision curvature_rate", (1e-3, 1, 10, 0.01)
-        ),
-        "rank16": [],
+        "adam": grid(_L2, (3e-4, 1e-4), (1e-3, 1e-4)),
+        "vogn": grid(_VOGN, (1e-3, 1, 10, 0.01, 0.01), (1e-3, 10, 10, 0.01, 0.01)),
+        "rank16": grid(_VOGN, (1e-3, 1, 10, 0.01, 0.1), (1e-3, 10, 10, 0.01, 0.1)),
     },
 }

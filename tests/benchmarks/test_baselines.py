@@ -105,3 +105,8 @@ def test_mean_field_maximises_the_elbo():
     best = np.array(logistic.mean_field(z))
     for change in 0.01 * rng.normal(size=(20, 2, 2)):
         assert elbo(*(best + change)) < elbo(*best)
+
+
+def test_no_two_methods_can_share_a_compiled_step():
+    trees = [jax.tree.structure(method(None, {}, 1, 1)) for method in methods.METHODS.values()]
+    assert [trees.count(tree) for tree in trees] == len(trees) * [1]
