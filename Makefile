@@ -1,7 +1,7 @@
 PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
-INSTALL := $(BIN)/python -m pip install --quiet --editable
+INSTALL := $(BIN)/python -m pip install --quiet --no-compile --editable
 NOTEBOOKS := $(wildcard notebooks/*.ipynb)
 
 .PHONY: demo test lint docs notebooks refresh-notebooks install-all $(NOTEBOOKS)

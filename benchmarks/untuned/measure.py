@@ -40,14 +40,16 @@ def measure(
 
 
 def signature(problem: str, method: str, split: str) -> list[float]:
-    return _signature_of_method(method) + signatures.of_calibrate()
+    # On so few features a refresh amplifies rounding, so the shared signature covers that part.
+    refresh = [] if method == "adam" else signatures.of_method("rank2")
+    return _signature_of_method(method) + refresh + signatures.of_calibrate()
 
 
 @functools.cache
 def _signature_of_method(method: str) -> list[float]:
     x = signatures.EXAMPLES.x.reshape(-1, 4)
     settings = {"learning_rate": 1e-3} | ({"l2": 0.01} if method == "adam" else {})
-    task = Task(Regressor(), load=None, steps=30, batch_size=16)
+    task = Task(Regressor(), load=None, steps=20, batch_size=16)
     q, apply_fn = fitting.train(task, method, settings, 0, Examples(x, np.sin(x).sum(1)))
     return signatures.rounded(np.array(fitting.predictor(2)(_KEY, q, apply_fn, x[:1])))
 

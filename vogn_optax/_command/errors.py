@@ -22,7 +22,9 @@ def from_input() -> Iterator[None]:
 
 def hide_orbax_tracebacks() -> None:
     """Leaves one line for a full disk: Orbax reports it for every array before it raises."""
-    logging.getLogger("absl").addFilter(lambda record: not record.exc_info)
+    # asyncio reports the failed writes once more, whenever they are garbage-collected.
+    for name in ("absl", "asyncio"):
+        logging.getLogger(name).addFilter(lambda record: not record.exc_info)
     show = sys.unraisablehook
 
     def show_unless_abandoned(event: Any) -> None:

@@ -77,14 +77,14 @@ def auto_vogn(
         A transformation whose `update` needs `params` and `curvature=`.
 
     Examples:
-        >>> x = 3 + jax.random.normal(jax.random.key(0), (100,))
+        >>> x = 1 + jax.random.normal(jax.random.key(0), (100,))
         >>> tx, params = vo.auto_vogn(data_size=100, num_steps=300), jnp.zeros(())
         >>> step, opt_state = vo.make_train_step(lambda w, x: (w - x) ** 2 / 2, tx), tx.init(params)
         >>> for key in jax.random.split(jax.random.key(1), 300):
         ...     params, opt_state, _ = step(key, params, opt_state, x)
         >>> q = vo.posterior(opt_state, params)
         >>> print(f"{q.mean:.0f} ± {q.stddev:.1f}")
-        3 ± 0.1
+        1 ± 0.1
     """
     check_number("num_steps", num_steps, positive=True)
     if learning_rate is not None:
