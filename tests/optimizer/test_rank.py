@@ -139,6 +139,20 @@ def test_zero_huge_and_unusable_gradients_leave_the_basis_orthogonal():
         np.testing.assert_allclose(np.abs(top), 0.5, 1e-3)
 
 
+def test_no_lapack_call_is_batched_since_several_at_once_deadlock_on_cpu():
+    params = {"stack": jnp.ones((3, 8, 5)), "twin": jnp.ones((8, 5))}
+    tx = vogn()
+    step = vo.make_train_step(lambda p, x: x * optax.tree.sum(p), tx)
+
+    def step_and_hand_over(opt_state):
+        return vo.next_prior(step(KEY, params, opt_state, jnp.ones(2))[1], params)
+
+    opt_state = jax.eval_shape(lambda: vo.with_prior(tx.init(params), None))
+    text = jax.jit(step_and_hand_over).lower(opt_state).as_text()
+    operands = re.findall(r"custom_call @lapack.* : \(tensor<([\dx]+)xf32>", text)
+    assert {shape.count("x") for shape in operands} == {1}
+
+
 def test_a_curvature_in_the_wrong_coordinates_is_refused():
     rotated, plain = vogn(), vogn(rank=0)
     moments_fn, q = vo.grad_moments(loss_fn), vo.posterior(rotated.init(PARAMS), PARAMS)

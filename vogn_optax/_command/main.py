@@ -21,6 +21,8 @@ from vogn_optax._command.training import Trainer
 def main(argv: Sequence[str] | None = None) -> int:
     """Runs the command and returns its exit status."""
     options = parse(argv)
+    if options.checkpoint:
+        hide_orbax_tracebacks()
     try:
         with warnings.catch_warnings():
             warnings.showwarning = _show_warning
@@ -40,8 +42,6 @@ def _run(options: argparse.Namespace) -> None:
     hosts.join(options)
     is_first = jax.process_index() == 0
     recipe = recipes.choose(options)
-    if options.checkpoint:
-        hide_orbax_tracebacks()
     dataset = data.load(
         options.data,
         options.unfamiliar,

@@ -4,7 +4,9 @@ A leaf is read as a stack of matrices, `leaf.reshape(stack, rows, columns)`. Eac
 coordinates Q_rowsᵀ X Q_columns, where each Q is a product of a few Householder reflections.
 """
 
-from typing import NamedTuple
+import functools
+from collections.abc import Callable
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -22,6 +24,15 @@ _DENSE_OVERLAP_LENGTH = 1024
 def matmul(a: jax.Array, b: jax.Array) -> jax.Array:
     """`a @ b` in full precision."""
     return jnp.matmul(a, b, precision=PRECISION)
+
+
+def one_at_a_time(decompose: Callable[..., Any], *stacks: jax.Array) -> Any:
+    """`decompose` of each matrix in turn.
+
+    On CPU, a batched LAPACK call waits for XLA's thread pool while it holds one of its threads. As
+    many such calls side by side as there are threads then wait for ever.
+    """
+    return lax.map(lambda matrices: decompose(*matrices), stacks)
 
 
 class Rotation(NamedTuple):
@@ -44,14 +55,12 @@ class Rotation(NamedTuple):
     def spanning(cls, directions: jax.Array) -> "Rotation":
         """The Q of the QR decomposition of `directions`, which may be zero or dependent."""
         length, rank = directions.shape[-2:]
-        packed, scales = jnp.linalg.qr(directions, mode="raw")
+        packed, scales = one_at_a_time(functools.partial(jnp.linalg.qr, mode="raw"), directions)
         vectors = jnp.tril(packed.mT, -1) + jnp.eye(length, rank, dtype=directions.dtype)[None]
         identity = jnp.eye(rank, dtype=directions.dtype)[None]
         overlaps = scales[..., None] * jnp.triu(matmul(vectors.mT, vectors), 1)
-        coupling = lax.linalg.triangular_solve(
-            overlaps, scales[..., None] * identity, left_side=True, unit_diagonal=True
-        )
-        return cls(vectors, coupling)
+        solve = functools.partial(lax.linalg.triangular_solve, left_side=True, unit_diagonal=True)
+        return cls(vectors, one_at_a_time(solve, overlaps, scales[..., None] * identity))
 
     @property
     def rank(self) -> int:

@@ -5,7 +5,7 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 
-from vogn_optax._distributions.basis import Basis, Rotation, matmul, move_diagonal
+from vogn_optax._distributions.basis import Basis, Rotation, matmul, move_diagonal, one_at_a_time
 
 
 class Precision(NamedTuple):
@@ -46,10 +46,12 @@ def _top_directions(rotations: list[Rotation | None], diagonals: list[jax.Array]
     rank = max(rotation.rank for rotation in given)
     if not rank:
         return given[0]
-    span, _ = jnp.linalg.qr(jnp.concatenate([rotation.directions() for rotation in given], 2))
+    span, _ = one_at_a_time(
+        jnp.linalg.qr, jnp.concatenate([rotation.directions() for rotation in given], 2)
+    )
     restricted = jnp.zeros((), span.dtype)
     for rotation, diagonal in zip(rotations, diagonals, strict=True):
         coordinates = rotation.inverse().times(span) if rotation else span
         restricted += matmul(coordinates.mT, diagonal[..., None] * coordinates)
-    _, vectors = jnp.linalg.eigh(restricted)
+    _, vectors = one_at_a_time(jnp.linalg.eigh, restricted)
     return Rotation.spanning(matmul(span, vectors[..., ::-1][..., :rank]))
