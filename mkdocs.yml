@@ -11,6 +11,7 @@ nav:
   - optax.md
   - frameworks.md
   - prediction.md
+  - laplace.md
   - devices.md
   - checkpoints.md
   - continual.md

@@ -9,6 +9,7 @@ from vogn_optax._distributions.operations import elbo, kl_divergence, sample
 from vogn_optax._inference.calibrate import calibrate
 from vogn_optax._inference.continual import next_prior, with_prior
 from vogn_optax._inference.diagnostics import diagnostics
+from vogn_optax._inference.laplace.api import laplace
 from vogn_optax._inference.merging import merge
 from vogn_optax._inference.posterior import posterior, prior
 from vogn_optax._inference.predict import predict
@@ -33,6 +34,7 @@ __all__ = [
     "explain",
     "grad_moments",
     "kl_divergence",
+    "laplace",
     "make_train_step",
     "merge",
     "metrics",

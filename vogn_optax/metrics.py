@@ -22,7 +22,7 @@ import numpy as np
 from jax.scipy.special import logsumexp, ndtr, ndtri
 from jax.typing import ArrayLike
 
-from vogn_optax._util.checks import check_count, check_number
+from vogn_optax._util.checks import check_count, check_number, is_known_false
 from vogn_optax._util.trees import is_traced, wide_dtype, widen
 
 __all__ = [
@@ -339,7 +339,7 @@ def _mixture_quantiles(means: jax.Array, noise: jax.Array, levels: jax.Array) ->
 
 def _require(condition: jax.Array, message: str) -> jax.Array:
     """Raises if `condition` is known to fail. Returns a term to add: 0, or NaN if it fails."""
-    if not is_traced(condition) and not condition:
+    if is_known_false(condition):
         raise ValueError(message)
     return jnp.where(condition, 0.0, math.nan)
 

@@ -49,7 +49,8 @@ def test_the_average_on_a_mesh(average):
 def test_the_linearised_network_is_its_tangent_at_the_mean():
     predict = vo.predict(lambda p, x: (network(p, x), x.argmax(1)), 3, linearize=True)
     at_mean = np.tanh(X @ Q.mean["w"])
-    expected = 3 * (at_mean + (1 - at_mean**2) * (X @ (draws(Q, range(3)) - Q.mean["w"])))
+    first, second = draws(Q, range(2)) - Q.mean["w"][None]
+    expected = 3 * (at_mean + (1 - at_mean**2) * (X @ np.stack([first, -first, second])))
     assert_close(predict(KEY, Q, X), (expected, np.stack([X.argmax(1)] * 3)))
 
 

@@ -70,7 +70,7 @@ def calibrate(
     members(q)
     labels, counted = _checked_labels(inputs, labels, mask)
     is_regression = jnp.issubdtype(labels.dtype, jnp.floating)
-    run = Loops(num_samples, "log_mean", batch_size).compile_for(apply_fn)
+    run = Loops(num_samples, "log_mean", batch_size, mirrored=linearize).compile_for(apply_fn)
     data = jax.device_put((np.where(counted, labels, labels.dtype.type(0)), counted))
     if is_regression:
         score = Partial(_regression_scores)

@@ -13,8 +13,10 @@ Objective = Callable[[float, np.ndarray], np.ndarray]
 _GRID = np.arange(-4.0, 5.0)
 # How far to either side of the last best level a trial looks.
 _REACH = 1.5
-# The widths tried on the way out, in either direction: from 2 to 64 times.
+# The widths tried on the way out: from 2 to 64 times, and down to 1/4096, since weights that fit
+# their data exactly have next to no squared gradients.
 _STRIDES = (1, 2, 4, 6)
+_NARROWING_STRIDES = (*_STRIDES, 8, 10, 12)
 _REFINEMENTS = 2
 # A gain in nats below this does not justify changing the width, least of all narrowing it.
 _NEGLIGIBLE = 1e-4
@@ -65,7 +67,7 @@ def search(objective: Objective, lowest: float, highest: float) -> tuple[float, 
     for stride in _STRIDES:
         if not attempt(stride) < trials[best()].value + _NEGLIGIBLE:
             break
-    for stride in _STRIDES if best() == 0 else ():
+    for stride in _NARROWING_STRIDES if best() == 0 else ():
         attempt(-stride)
         if best() != -stride and np.isfinite(trials[best()].value):
             break

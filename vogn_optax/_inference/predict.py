@@ -42,6 +42,7 @@ def predict(
             does. "outputs" gives the plain mean of each output.
         linearize: Whether to run the model's first-order expansion around the mean. It suits a
             posterior that was not trained by sampling, and costs about two forward passes a draw.
+            The draws come in mirrored pairs, so an even number averages to the mean's outputs.
         mesh: Spreads the work over these devices. The draws are the same as without it.
         sample_axis: The axes of `mesh` that split the samples. Its other axes split the first
             axis of every input and output.
@@ -59,7 +60,7 @@ def predict(
         >>> vo.predict(lambda w, x: x @ w, 10, average="softmax")(key, [q, q], x).shape
         (5, 3)
     """
-    run = _loops(num_samples, batch_size, average, mesh, sample_axis).compile()
+    run = _loops(num_samples, batch_size, average, linearize, mesh, sample_axis).compile()
 
     def predictions(key: Any, q: Posteriors, *inputs: Any, **shared: Any) -> Tree:
         return run(Partial(_evaluate, apply_fn, shared, linearize, None, average), key, q, inputs)
@@ -87,7 +88,8 @@ def predict_once(
     if temperature is not None:
         check_number("temperature", temperature, positive=True)
         temperature = jnp.asarray(temperature)
-    run = _loops(num_samples, batch_size, average, mesh, sample_axis).compile_for(apply_fn)
+    loops = _loops(num_samples, batch_size, average, linearize, mesh, sample_axis)
+    run = loops.compile_for(apply_fn)
     return run(
         Partial(_evaluate, apply_fn, shared, linearize, temperature, average), key, q, inputs
     )
@@ -133,11 +135,11 @@ def _loops(
     num_samples: int,
     batch_size: int | None,
     average: str | None,
+    linearize: bool,
     mesh: Mesh | AbstractMesh | None,
     sample_axis: AxisName,
 ) -> Loops:
     if average not in _REDUCTIONS:
         raise ValueError(f"average must be None, 'softmax' or 'outputs', got {average!r}.")
-    return Loops(
-        num_samples, _REDUCTIONS[average], batch_size, mesh, axis_tuple(sample_axis) or None
-    )
+    axes = axis_tuple(sample_axis) or None
+    return Loops(num_samples, _REDUCTIONS[average], batch_size, mesh, axes, mirrored=linearize)

@@ -32,11 +32,12 @@ Evaluate = Callable[..., Tree]
 
 @dataclasses.dataclass(frozen=True)
 class Loops:
-    """How a prediction is run. The fields are those of `predict`, but for `reduce`.
+    """How a prediction is run. The fields are those of `predict`, but for these two.
 
     Attributes:
         reduce: "stack" keeps every draw's outputs, "mean" averages them, and "log_mean" averages
             the numbers whose logarithms they are.
+        mirrored: Whether each odd draw mirrors the one before it about the mean.
     """
 
     num_samples: int
@@ -44,6 +45,7 @@ class Loops:
     batch_size: int | None = None
     mesh: Mesh | AbstractMesh | None = None
     sample_axis: AxisName = None
+    mirrored: bool = False
 
     def __post_init__(self) -> None:
         check_count("num_samples", self.num_samples, 0)
@@ -111,7 +113,7 @@ class Loops:
         count: int,
     ) -> Tree:
         def one(index: jax.Array) -> Tree:
-            params = sample(jax.random.fold_in(key, index), q) if self.num_samples else q.mean
+            params = self._draw(key, q, index) if self.num_samples else q.mean
             return _in_batches(
                 lambda *part: evaluate(params, q.mean, *part), inputs, self.batch_size
             )
@@ -124,6 +126,12 @@ class Loops:
         nothing = _filled(term.eval_shape(first), 0 if self.reduce == "mean" else -jnp.inf)
         total, _ = lax.scan(lambda total, i: (self._sum(total, term(i)), None), nothing, indices)
         return self._divided(total, count)
+
+    def _draw(self, key: jax.Array, q: Distribution, index: jax.Array) -> Tree:
+        if not self.mirrored:
+            return sample(jax.random.fold_in(key, index), q)
+        drawn = sample(jax.random.fold_in(key, index // 2), q)
+        return jax.tree.map(lambda w, mean: jnp.where(index % 2, 2 * mean - w, w), drawn, q.mean)
 
     def _sum(self, first: Tree, second: Tree) -> Tree:
         return jax.tree.map(jnp.add if self.reduce == "mean" else jnp.logaddexp, first, second)

@@ -10,8 +10,8 @@ import numpy as np
 
 from vogn_optax._distributions.basis import Bases, Basis
 from vogn_optax._distributions.protocol import leaf_bases
-from vogn_optax._util.checks import typed_key
-from vogn_optax._util.trees import Path, Tree, by_path, check_real, describe, is_traced, wide_dtype
+from vogn_optax._util.checks import is_known_false, typed_key
+from vogn_optax._util.trees import Path, Tree, by_path, check_real, describe, wide_dtype
 
 
 class Loss(NamedTuple):
@@ -21,18 +21,25 @@ class Loss(NamedTuple):
     has_aux: bool
     has_rng: bool
 
-    def gradient(self, params: Tree, args: tuple[Any, ...]) -> Callable[[Tree], Any]:
-        """The function from (example, key) to (gradient, (loss, aux)); aux may be None."""
+    def checked(
+        self, params: Tree, example: Tree, key: jax.Array | None, args: tuple[Any, ...]
+    ) -> tuple[Any, Tree]:
+        """One example's loss and aux; aux may be None."""
+        result = self.fn(params, example, *args, **({"key": key} if self.has_rng else {}))
+        if self.has_aux and not (isinstance(result, tuple | list) and len(result) == 2):
+            raise TypeError("With has_aux=True, loss_fn must return a pair (loss, aux).")
+        loss, aux = result if self.has_aux else (result, None)
+        _check_loss(loss)
+        return loss, aux
 
-        def checked(params: Tree, example: Tree, key: jax.Array | None) -> tuple[Any, Any]:
-            result = self.fn(params, example, *args, **({"key": key} if self.has_rng else {}))
-            if self.has_aux and not (isinstance(result, tuple | list) and len(result) == 2):
-                raise TypeError("With has_aux=True, loss_fn must return a pair (loss, aux).")
-            loss, aux = result if self.has_aux else (result, None)
-            _check_loss(loss)
+    def gradient(self, params: Tree, args: tuple[Any, ...]) -> Callable[[Tree], Any]:
+        """The function from (example, key) to (gradient, (loss, aux))."""
+
+        def value(params: Tree, example: Tree, key: jax.Array | None) -> tuple[Any, Any]:
+            loss, aux = self.checked(params, example, key, args)
             return loss, (loss, aux)
 
-        return lambda keyed: jax.grad(checked, has_aux=True)(params, *keyed)
+        return lambda keyed: jax.grad(value, has_aux=True)(params, *keyed)
 
     def keyed_examples(self, params: Tree, batch: Tree, key: Any) -> tuple[Tree, jax.Array | None]:
         """The checked batch, beside a key for each example if the loss takes one."""
@@ -89,7 +96,7 @@ def checked_weights(weights: Any, size: int, params: Tree) -> jax.Array | None:
             f"weights must hold one number for each example, shape ({size},), got {weights.shape}."
         )
     is_valid = jnp.all(jnp.isfinite(weights) & (weights >= 0))
-    if not is_traced(is_valid) and not is_valid:
+    if is_known_false(is_valid):
         raise ValueError("weights must be finite and 0 or more. Use 0 to mark padding.")
     return jnp.where(is_valid, weights, np.nan)
 

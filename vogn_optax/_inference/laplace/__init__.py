@@ -1,0 +1,1 @@
+"""A posterior for weights that are already trained."""
