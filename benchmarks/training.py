@@ -51,22 +51,33 @@ def train(
     prior: Tree = None,
 ) -> Fit:
     """Trains the method `name`. A seed gives every method the same start and the same batches."""
-    size, rng = len(examples.y), np.random.default_rng(seed)
-    steps = round(size // protocol.batch_size * protocol.epochs)
-    kept = size - size % protocol.batch_size
-    order = [rng.permutation(size)[:kept] for _ in range(math.ceil(protocol.epochs))]
-    batches = np.reshape(order, (-1, protocol.batch_size))[:steps]
-    method = jax.tree.map(jnp.float32, METHODS[name](protocol.model, settings, size, steps))
+    rows = batches(protocol, seed, len(examples.y))
+    method = METHODS[name](protocol.model, settings, len(examples.y), len(rows))
     statistics = initial_variables(protocol.model, seed, examples.x[:1])
     fresh = statistics.pop("params")
-    state = _init(method, fresh if params is None else params, statistics, prior)
+    start = State(fresh if params is None else params, statistics, None, prior)
+    return run(method, start, seed, examples, rows)
+
+
+def batches(protocol: Protocol, seed: int, size: int) -> np.ndarray:
+    """The rows of each step's batch."""
+    rng, kept = np.random.default_rng(seed), size - size % protocol.batch_size
+    order = [rng.permutation(size)[:kept] for _ in range(math.ceil(protocol.epochs))]
+    steps = round(size // protocol.batch_size * protocol.epochs)
+    return np.reshape(order, (-1, protocol.batch_size))[:steps]
+
+
+def run(method: Method, start: State, seed: int, examples: Examples, batches: np.ndarray) -> Fit:
+    """Takes one step on each batch. `start` needs no optimizer state."""
+    method = jax.tree.map(jnp.float32, method)
+    state = _init(method, start.params, start.statistics, start.prior)
     key = jax.random.fold_in(jax.random.key(seed), 1)
     # Not a scan: inside one, XLA's CPU convolutions are about ten times slower.
     state, key = jax.block_until_ready(_step(method, state, key, examples.take(batches[0])))
-    start = time.process_time()
+    began = time.process_time()
     for rows in batches[1:]:
         state, key = _step(method, state, key, examples.take(rows))
-    return Fit(method, jax.block_until_ready(state), time.process_time() - start)
+    return Fit(method, jax.block_until_ready(state), time.process_time() - began)
 
 
 def predict(fit: Fit, x: np.ndarray, samples: int) -> np.ndarray:
