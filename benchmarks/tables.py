@@ -13,6 +13,7 @@ _SYMBOLS = {
     "damping": "γ",
     "evidence_weight": "weight",
     "l2": "L2",
+    "weight_decay": "decay",
     "dropout_rate": "p",
     "stddev_rate": "α of log σ",
     "initial_stddev": "σ₀",

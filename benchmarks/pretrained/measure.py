@@ -1,17 +1,19 @@
 """The runs that the runner stores."""
 
 import functools
+import time
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
 import jax
 import numpy as np
+import optax
 
 import vogn_optax as vo
 from benchmarks import signatures, training
 from benchmarks.data import Examples
-from benchmarks.methods import State
+from benchmarks.methods import State, Tree
 from benchmarks.pretrained import encoder, methods, task
 from benchmarks.runner import Scores, Settings
 from benchmarks.scores import fit_temperature, score
@@ -38,7 +40,12 @@ def measure(
     x = np.concatenate([test.x, unfamiliar.x])
     runs, members = [], []
     for seed in seeds:
-        fit = fine_tune(problem, method, settings, seed, train)
+        fit = fine_tune(problem, "adamw" if method == "laplace" else method, settings, seed, train)
+        if method == "laplace":
+            q, epochs = after_the_fact(fit, seed, train)
+            logits = calibrated(fit, q, validation, x, linearize=True)
+            runs.append(score(logits, test.y) | {"epochs": round(epochs, 2)})
+            continue
         if method == "auto":
             q = jax.jit(methods.Auto.posterior)(fit.method, fit.state)
             runs.append(score(calibrated(fit, q, validation, x), test.y))
@@ -58,14 +65,37 @@ def measure(
     return {"runs": runs, "ensemble": ensemble}
 
 
-def fine_tune(
-    problem: str, name: str, settings: Settings, seed: int, train: Examples, epochs: float = EPOCHS
-) -> Fit:
+def signature(problem: str, method: str, split: str) -> list[float]:
+    """Built from those of the parts, since even a tiny transformer is slow to compile."""
+    shared = {"adamw": "adam", "laplace": "adam", "auto": "rank2"}.get(method, method)
+    numbers = _signature_of_model(MODELS[problem]) + signatures.of_method(shared)
+    if method in ("auto", "laplace"):
+        numbers += _signature_of_posterior(method) + signatures.of_calibrate()
+    return numbers
+
+
+def fine_tune(problem: str, name: str, settings: Settings, seed: int, train: Examples) -> Fit:
     model, size = MODELS[problem], len(train.y)
-    rows = training.batches(Protocol(model, 0, BATCH_SIZE, epochs, SAMPLES), seed, size)
+    rows = training.batches(Protocol(model, 0, BATCH_SIZE, EPOCHS, SAMPLES), seed, size)
     start = task.start(model, seed, train.x, encoder.layer_weights(encoder.LAYERS - 1))
     method = methods.METHODS[name](model, settings, size, len(rows))
     return training.run(method, State(*start, None), seed, train, rows)
+
+
+def after_the_fact(fit: Fit, seed: int, train: Examples) -> tuple[Any, float]:
+    """`vo.laplace` of a fit, and its CPU time, compiling included, in epochs of that fit."""
+    order = np.random.default_rng(seed).permutation(len(train.y))
+    batches = (train.take(order[i : i + BATCH_SIZE]) for i in range(0, len(order), BATCH_SIZE))
+    params, frozen, began = fit.state.params, fit.state.statistics, time.process_time()
+    published = (
+        None if frozen else {"layer": encoder.layer_weights(encoder.LAYERS - 1), "head": None}
+    )
+
+    def loss_fn(params: Tree, example: Examples, frozen: Tree) -> jax.Array:
+        return fit.method.loss(params, jax.tree.map(lambda a: a[None], example), frozen)[0]
+
+    q = vo.laplace(loss_fn, params, batches, frozen, prior_mean=published, progress=False)
+    return jax.block_until_ready(q), (time.process_time() - began) / (fit.seconds / EPOCHS)
 
 
 def calibrated(fit: Fit, q: Any, validation: Examples, x: np.ndarray, **options: Any) -> jax.Array:
@@ -79,3 +109,35 @@ def calibrated(fit: Fit, q: Any, validation: Examples, x: np.ndarray, **options:
 @functools.cache
 def _logits_of(model: task.Classifier) -> Any:
     return functools.partial(methods.logits, model)
+
+
+@functools.cache
+def _signature_of_model(model: task.Classifier) -> list[float]:
+    x = np.sin(np.arange(48, dtype="f4")).reshape(1, 2, 24)
+    shapes = jax.eval_shape(lambda: model.init(_KEY, x, False))
+    rng = np.random.default_rng(0)
+    variables = jax.tree.map(lambda s: rng.uniform(-0.3, 0.3, s.shape).astype("f4"), shapes)
+    return signatures.rounded(jax.jit(lambda v: model.apply(v, x, False))(variables)[0, :2])
+
+
+@functools.cache
+def _signature_of_posterior(method: str) -> list[float]:
+    """From a pretrained matrix, a factor that starts at 0, and a new head."""
+    rng = np.random.default_rng(0)
+    old, head = rng.normal(0, 0.5, (2, 4, 4)).astype("f4")
+    params = {"old": old, "factor": np.zeros_like(old), "head": head}
+    options: dict[str, Any] = {"prior_mean": {"old": old, "factor": None, "head": None}, "rank": 0}
+
+    def loss_fn(params: Tree, example: Examples) -> jax.Array:
+        logits = example.x.ravel() @ (params["old"] + params["factor"]) @ params["head"]
+        return optax.softmax_cross_entropy_with_integer_labels(logits, example.y)
+
+    if method == "laplace":
+        q = vo.laplace(loss_fn, params, [signatures.EXAMPLES], progress=False, **options)
+    else:
+        tx = vo.auto_vogn(64, 30, **options)
+        step, opt_state = vo.make_train_step(loss_fn, tx), jax.jit(tx.init)(params)
+        for key in jax.random.split(_KEY, 30):
+            params, opt_state, _ = step(key, params, opt_state, signatures.EXAMPLES)
+        q = jax.jit(vo.posterior)(opt_state, params)
+    return signatures.rounded([np.asarray(leaf)[0, 0] for leaf in jax.tree.leaves(q)])

@@ -73,13 +73,13 @@ def measure(workload: Workload, names: list[str], seconds: float | None) -> dict
                 )
     if seconds is None:
         return costs
-    times = _time_in_turn(calls, seconds)
+    times = time_in_turn(calls, seconds)
     for name in PERIODS.keys() & set(names):
         times[name] += (times[name, "refresh"] - times[name]) / PERIODS[name]
     return {name: cost._replace(seconds=times[name]) for name, cost in costs.items()}
 
 
-def _time_in_turn(calls: dict[Any, Callable[[], Any]], seconds: float) -> dict[Any, np.ndarray]:
+def time_in_turn(calls: dict[Any, Callable[[], Any]], seconds: float) -> dict[Any, np.ndarray]:
     """Each call's time in each round. Taking turns lets a noisy machine slow them all alike."""
     times: dict[Any, list[float]] = {name: [] for name in calls}
     deadline, rounds = time.perf_counter() + seconds, 0
