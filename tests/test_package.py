@@ -81,6 +81,12 @@ def test_importing_loads_no_heavy_library():
     assert subprocess.check_output([sys.executable, "-c", code], text=True).strip() == "set()"
 
 
+def test_a_framework_that_loads_inside_a_step_does_not_make_it_compile_twice():
+    step = "jax.jit(lambda: print(vogn_optax.linen.__name__))"
+    code = f"import jax, vogn_optax; step = {step}; step(); step()"
+    assert subprocess.check_output([sys.executable, "-c", code], text=True) == "vogn_optax.linen\n"
+
+
 def test_the_public_names():
     assert {name for name in vars(vo) if name[0] != "_"} - {
         "linen",

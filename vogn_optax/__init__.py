@@ -21,6 +21,7 @@ from vogn_optax._optimizer.transform import scale_by_vogn, vogn
 from vogn_optax._training.check_loss import check_loss
 from vogn_optax._training.monte_carlo import monte_carlo
 from vogn_optax._training.step import make_train_step
+from vogn_optax._util import trace_mode as _trace_mode  # noqa: F401
 
 __all__ = [
     "BATCH_AXIS",

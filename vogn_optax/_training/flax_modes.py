@@ -7,15 +7,11 @@ from collections.abc import Callable, Iterator, Set
 from typing import Any
 
 import flax.linen as nn
-import jax
 from flax import nnx
 
 from vogn_optax._util.devices import axis_tuple
+from vogn_optax._util.trace_mode import TRACE_MODE
 from vogn_optax._util.trees import Path, Tree, by_path, unflatten_like
-
-# Part of the key of every cache of traces. Without it `nn.jit`, or `jax.jit` inside a loss, would
-# reuse a trace in which BatchNorm averaged over other axes, or in which dropout was still on.
-_MODE = jax.make_user_context(())
 
 _EVALUATION_FLAGS = {
     nn.BatchNorm: "use_running_average",
@@ -48,7 +44,7 @@ def batch_norm_over(axes: tuple[Any, ...], *nnx_copies: Any) -> Iterator[None]:
             return call(*args, **kwargs)
 
     _with_axes(nnx_copies, axes)
-    with _MODE(axes), nn.intercept_methods(intercept):
+    with TRACE_MODE(axes), nn.intercept_methods(intercept):
         yield
 
 
@@ -79,7 +75,7 @@ def evaluation_mode(*nnx_copies: Any) -> Iterator[None]:
 
     for copy in nnx_copies:
         _evaluating(copy)
-    with _MODE("evaluation"), nn.intercept_methods(intercept):
+    with TRACE_MODE("evaluation"), nn.intercept_methods(intercept):
         yield
 
 
