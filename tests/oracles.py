@@ -28,6 +28,19 @@ def contributions(loss_fn, params, batch):
     return jax.device_get(jax.jit(total)(copies))
 
 
+def clipped(grads, bound):
+    """Stacked gradients, each shortened to a norm of `bound`. Some must be longer, and some not."""
+    leaves = [np.float64(leaf).reshape(len(leaf), -1) for leaf in jax.tree.leaves(grads)]
+    norms = np.linalg.norm(np.concatenate(leaves, 1), axis=1)
+    assert norms.min() < bound < norms.max(), norms
+    return jax.tree.map(lambda g: (np.float64(g).T * bound / np.maximum(norms, bound)).T, grads)
+
+
+def median_norm(grads):
+    squares = sum(np.square(leaf).reshape(len(leaf), -1).sum(1) for leaf in jax.tree.leaves(grads))
+    return float(np.sqrt(np.median(squares)))
+
+
 def moments_of(grads, weights=None):
     """(ĝ, ĥ) of stacked gradients."""
     return tuple(

@@ -96,8 +96,8 @@ def test_the_public_names():
         "command",
     } == set(vo.__all__)
     assert " ".join(sorted(vo.__all__)) == (
-        "BATCH_AXIS Gaussian Moments auto_vogn calibrate check_loss diagnostics elbo explain "
-        "grad_moments kl_divergence laplace "
+        "BATCH_AXIS Gaussian Moments accumulate auto_vogn calibrate check_loss diagnostics elbo "
+        "explain grad_moments kl_divergence laplace "
         "make_train_step merge metrics monte_carlo next_prior per_example_grads "
         "posterior predict prior sample scale_by_vogn vogn with_prior"
     )

@@ -16,6 +16,7 @@ from vogn_optax._inference.predict import predict
 from vogn_optax._moments.api import Moments, grad_moments, per_example_grads
 from vogn_optax._moments.examples import BATCH_AXIS
 from vogn_optax._moments.explain import explain
+from vogn_optax._optimizer.accumulation import accumulate
 from vogn_optax._optimizer.auto import auto_vogn
 from vogn_optax._optimizer.transform import scale_by_vogn, vogn
 from vogn_optax._training.check_loss import check_loss
@@ -27,6 +28,7 @@ __all__ = [
     "BATCH_AXIS",
     "Gaussian",
     "Moments",
+    "accumulate",
     "auto_vogn",
     "calibrate",
     "check_loss",

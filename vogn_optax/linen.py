@@ -48,7 +48,7 @@ from vogn_optax._training.linen_model import LinenModel
 from vogn_optax._training.model_state import in_dtypes_of
 from vogn_optax._training.step import take_step
 from vogn_optax._util.devices import AxisName, axis_tuple
-from vogn_optax._util.trees import Tree, by_path
+from vogn_optax._util.trees import Tree, by_path, unflatten_like
 
 __all__ = [
     "TrainState",
@@ -65,7 +65,8 @@ class TrainState(train_state.TrainState):
     """Flax's `TrainState`, which here passes the curvature on to the optimizer.
 
     Attributes:
-        variables: The model's collections other than "params", such as "batch_stats".
+        variables: The model's collections other than "params", such as "batch_stats" or frozen
+            weights. A step copies only those that it changes.
 
     Examples:
         >>> state = vo.linen.TrainState.create(
@@ -79,14 +80,22 @@ class TrainState(train_state.TrainState):
     variables: Any = struct.field(default_factory=dict)
 
     def apply_gradients(
-        self, *, grads: Tree, curvature: Tree = None, value: Any = None, **kwargs: Any
+        self,
+        *,
+        grads: Tree,
+        curvature: Tree = None,
+        value: Any = None,
+        num_examples: Any = None,
+        **kwargs: Any,
     ) -> Self:
         """The state after one update.
 
-        `value` is the loss, for transformations that read it. `kwargs` replace other fields, as in
-        Flax. New `variables` take the dtypes of the old ones, so an averaged counter stays whole.
+        `value` is the loss, for transformations that read it, and `num_examples` is for
+        `vogn_optax.accumulate`. `kwargs` replace other fields, as in Flax. New `variables` take
+        the dtypes of the old ones, so an averaged counter stays whole.
         """
-        extra_args = {"curvature": curvature} | ({} if value is None else {"value": value})
+        optional = {"value": value, "num_examples": num_examples}
+        extra_args = {"curvature": curvature} | {k: v for k, v in optional.items() if v is not None}
         updates, opt_state = optax.with_extra_args_support(self.tx).update(
             grads, self.opt_state, self.params, **extra_args
         )
@@ -103,6 +112,8 @@ def make_train_step(
     has_aux: bool = False,
     batched_aux: bool = False,
     microbatch_size: int | None = None,
+    clip_norm: float | None = None,
+    loss_scale: float | None = None,
     mesh: Mesh | AbstractMesh | None = None,
     sample_axis: AxisName = None,
     sync_batch_norm: bool = False,
@@ -120,6 +131,8 @@ def make_train_step(
         batched_aux: Whether `aux` keeps a row for each example, as logits for a metric must. It
             then comes from one more forward pass, at the posterior's mean.
         microbatch_size: As for `vogn_optax.make_train_step`.
+        clip_norm: As for `vogn_optax.grad_moments`.
+        loss_scale: As for `vogn_optax.grad_moments`.
         mesh: As for `vogn_optax.make_train_step`.
         sample_axis: As for `vogn_optax.make_train_step`.
         sync_batch_norm: Whether BatchNorm averages over all devices' examples, or each device's.
@@ -134,6 +147,8 @@ def make_train_step(
         has_aux=has_aux,
         batched_aux=batched_aux,
         microbatch_size=microbatch_size,
+        clip_norm=clip_norm,
+        loss_scale=loss_scale,
         mesh=mesh,
         sample_axis=sample_axis,
         sync_batch_norm=sync_batch_norm,
@@ -155,7 +170,9 @@ def make_train_step(
         )
         return new_state, m.aux.result
 
-    return CompiledStep(jax.jit(step, donate_argnums=1 if donate else ()), batch_position=2)
+    if donate:
+        return CompiledStep(jax.jit(step, donate_argnums=1), batch_position=2)
+    return CompiledStep(jax.jit(step), batch_position=2, call=_jit_around_constants(step))
 
 
 def predict(key: Any, state: TrainState, /, *inputs: Any, q: Any = None, **options: Any) -> Tree:
@@ -274,6 +291,25 @@ def _split(loss_fn: Callable[..., Any], state: TrainState, args: tuple[Any, ...]
             return loss_fn(model, batch, *parts.constants), model.variables
 
     return Parts(run, state.params, state.variables, args)
+
+
+def _jit_around_constants(step: Callable[..., Any]) -> Callable[..., Any]:
+    """`jax.jit(step)`, but variables that it leaves alone are no outputs, and so are not copied."""
+
+    @jax.jit
+    def advance(key: Any, state: TrainState, batch: Tree, args: Any, weights: Any) -> Any:
+        new_state, result = step(key, state, batch, *args, weights=weights)
+        pairs = zip(*map(jax.tree.leaves, (state.variables, new_state.variables)), strict=True)
+        changed = [None if new is old else new for old, new in pairs]
+        return new_state.replace(variables=None), changed, result
+
+    def call(key: Any, state: TrainState, batch: Tree, *args: Any, weights: Any = None) -> Any:
+        new_state, changed, result = advance(key, state, batch, args, weights)
+        pairs = zip(jax.tree.leaves(state.variables), changed, strict=True)
+        leaves = [jnp.asarray(old) if new is None else new for old, new in pairs]
+        return new_state.replace(variables=unflatten_like(state.variables, leaves)), result
+
+    return call
 
 
 def _evaluate(

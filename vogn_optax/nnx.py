@@ -47,6 +47,8 @@ def make_train_step(
     has_aux: bool = False,
     batched_aux: bool = False,
     microbatch_size: int | None = None,
+    clip_norm: float | None = None,
+    loss_scale: float | None = None,
     mesh: Mesh | AbstractMesh | None = None,
     sample_axis: AxisName = None,
     sync_batch_norm: bool = False,
@@ -66,6 +68,8 @@ def make_train_step(
         batched_aux: Whether `aux` keeps a row for each example, as logits for a metric must. It
             then comes from one more forward pass, at the posterior's mean.
         microbatch_size: As for `vogn_optax.make_train_step`.
+        clip_norm: As for `vogn_optax.grad_moments`.
+        loss_scale: As for `vogn_optax.grad_moments`.
         mesh: As for `vogn_optax.make_train_step`.
         sample_axis: As for `vogn_optax.make_train_step`.
         sync_batch_norm: Whether BatchNorm averages over all devices' examples, or each device's.
@@ -81,6 +85,8 @@ def make_train_step(
         has_aux=has_aux,
         batched_aux=batched_aux,
         microbatch_size=microbatch_size,
+        clip_norm=clip_norm,
+        loss_scale=loss_scale,
         mesh=mesh,
         sample_axis=sample_axis,
         sync_batch_norm=sync_batch_norm,

@@ -8,7 +8,7 @@ import pytest
 
 import vogn_optax as vo
 from tests.dense import basis_matrix
-from tests.oracles import assert_close, moments_of
+from tests.oracles import assert_close, clipped, median_norm, moments_of
 from tests.training.frameworks import (
     BATCH,
     FRAMEWORKS,
@@ -148,3 +148,14 @@ def test_the_plain_step_passes_the_loss_on_donates_and_names_text():
     _, state, loss = step(KEY, params, tx.init(params), BATCH[0])
     assert_close(optax.tree.get(state, "best_value"), loss)
     assert params.is_deleted()
+
+
+@every_framework
+def test_clipping_a_loss_scale_and_accumulation_with_batch_norm(framework):
+    pieces = [BATCH, (2 * BATCH[0], BATCH[1][::-1].copy())]
+    grads = jax.tree.map(lambda *x: np.concatenate(x), *(loop_grads(WEIGHTS, p) for p in pieces))
+    bound = median_norm(grads)
+    trainer = framework(vo.accumulate(NOISELESS, 2), clip_norm=bound, loss_scale=64)
+    losses = [trainer.step(piece) for piece in pieces]
+    wanted = *moments_of(clipped(grads, bound)), np.mean(losses)
+    assert_close(trainer.opt_state.inner_state[0], wanted, 1e-4)

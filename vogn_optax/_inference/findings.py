@@ -46,7 +46,8 @@ def describe_findings(
             "Sum over an example's tokens or outputs instead of averaging, and in regression learn "
             "the noise level. A model that fits every example perfectly looks the same."
             if is_small
-            else "Standardise the targets, and take out any factor such as the size of the data."
+            else "Standardise the targets, and take out any factor such as the size of the data or "
+            "a loss scale."
         )
         found.append(
             f"The loss seems to be on too {'small' if is_small else 'large'} a scale for one "

@@ -11,6 +11,7 @@ from jax.sharding import PartitionSpec
 
 from vogn_optax._distributions.basis import Bases
 from vogn_optax._distributions.rotated_curvature import RotatedCurvature
+from vogn_optax._moments.clipping import Reduce, clipped_moments
 from vogn_optax._moments.engine import BatchGradient
 from vogn_optax._moments.inputs import (
     Loss,
@@ -19,8 +20,9 @@ from vogn_optax._moments.inputs import (
     checked_weights,
     without_padding,
 )
+from vogn_optax._moments.loss_scale import first_scale, unscaled_moments
 from vogn_optax._moments.placement import run_placed, spec_of
-from vogn_optax._util.checks import check_count
+from vogn_optax._util.checks import check_count, check_number
 from vogn_optax._util.devices import accumulate, mesh_of, partitioned_ways
 from vogn_optax._util.trees import Tree, wide_dtype
 
@@ -54,6 +56,8 @@ def grad_moments(
     method: str = "auto",
     microbatch_size: int | None = None,
     chunk_size: int | None = None,
+    clip_norm: float | None = None,
+    loss_scale: float | None = None,
 ) -> Callable[..., Moments]:
     """The mean gradient and the mean squared per-example gradient of a loss.
 
@@ -69,6 +73,12 @@ def grad_moments(
         chunk_size: How many examples "auto" reduces at a time, after the whole batch has gone
             through the model. By default the shapes and the back end decide. It changes
             speed and memory, never the result.
+        clip_norm: Shortens each example's gradient, over all leaves together, to this norm at
+            most before it enters ĝ and ĥ. The loss and `aux` are not affected.
+        loss_scale: The first factor to try on the loss, so that a backward pass in float16 stays
+            in range. By default it is 256 if the loss computes in float16, and there is none
+            otherwise. The pass is repeated with another factor if it overflows or underflows, and
+            the result never holds the factor. 1 turns all that off.
 
     Returns:
         `fn(params, batch, *args, key=None, weights=None, basis=None) -> Moments`. `batch` is a
@@ -87,7 +97,13 @@ def grad_moments(
     for name, size in (("microbatch_size", microbatch_size), ("chunk_size", chunk_size)):
         if size is not None:
             check_count(name, size, 1)
+    for name, number in (("clip_norm", clip_norm), ("loss_scale", loss_scale)):
+        if number is not None:
+            check_number(name, number, positive=True)
     loss = Loss(loss_fn, has_aux, has_rng)
+    reduce: Reduce = BatchGradient.reference_moments
+    if method == "auto":
+        reduce = functools.partial(BatchGradient.fast_moments, chunk_size=chunk_size)
 
     def means(params: Tree, weighted: Tree, shared: tuple[Any, ...]) -> Any:
         (examples, weights), (args, bases) = weighted, shared
@@ -102,18 +118,28 @@ def grad_moments(
             else:
                 shares = weights / jnp.where(total == 0, 1, total)
                 examples = without_padding(examples, weights)
-            gradient = BatchGradient(loss.gradient(params, args), examples, shares, weights)
+
+            def traced(scale: jax.Array | None) -> BatchGradient:
+                return BatchGradient(loss.gradient(params, args, scale), examples, shares, weights)
+
+            def reduced(gradient: BatchGradient, scale: Any) -> Any:
+                if clip_norm is None:
+                    return reduce(gradient, bases)
+                return clipped_moments(reduce, gradient, bases, jnp.asarray(clip_norm * scale))
+
+            gradient = traced(None)
             if part_size < size and gradient.mixes_examples():
                 warnings.warn(
                     "With microbatch_size, statistics over BATCH_AXIS such as BatchNorm's come "
                     f"from {part_size} examples, not from the whole batch.",
                     stacklevel=2,
                 )
-            grad, curvature, (value, aux) = (
-                gradient.fast_moments(bases, chunk_size)
-                if method == "auto"
-                else gradient.reference_moments(bases)
-            )
+            if (first := first_scale(loss_scale, gradient, dtype)) is None:
+                grad, curvature, (value, aux) = reduced(gradient, 1)
+            else:
+                grad, curvature, (value, aux) = unscaled_moments(
+                    lambda scale: reduced(traced(scale), scale), first, gradient.collective_axes()
+                )
             result = (grad, curvature), value, aux
             if weights is None:
                 return result

@@ -1,8 +1,9 @@
 """Runs one example's gradient over a batch, either rewritten or by plain `vmap`."""
 
+import copy
 import warnings
-from collections.abc import Callable, Sequence
-from typing import Any
+from collections.abc import Callable, Hashable, Sequence
+from typing import Any, Self
 
 import jax
 
@@ -10,11 +11,11 @@ from vogn_optax._distributions.basis import Basis
 from vogn_optax._moments.examples import BATCH_AXIS, Examples, map_examples
 from vogn_optax._moments.inputs import batch_size, check_averageable
 from vogn_optax._moments.rewrite import jaxprs
-from vogn_optax._moments.rewrite.graph import Graph
+from vogn_optax._moments.rewrite.graph import Graph, Value
 from vogn_optax._moments.rewrite.planner import plan_moments
 from vogn_optax._moments.rewrite.reduction import Estimate, Target
 from vogn_optax._moments.sums import weighted_sum
-from vogn_optax._util.devices import may_be_partitioned, mesh_of, partitioned_ways
+from vogn_optax._util.devices import may_be_partitioned, mesh_of, partitioned_ways, varying_axes
 from vogn_optax._util.trees import Tree, by_path, describe, unflatten_like, widen
 
 _LEAVES_NAMED = 5
@@ -34,10 +35,35 @@ class BatchGradient:
         shares: jax.Array,
         weights: jax.Array | None,
     ):
-        self._gradient, self._batch, self._shares, self._weights = gradient, batch, shares, weights
+        self._gradient, self._batch, self.shares, self._weights = gradient, batch, shares, weights
         self._size, self._mesh = batch_size(batch), mesh_of(batch)
         trace = jax.make_jaxpr(gradient, axis_env=[(BATCH_AXIS, self._size)], return_shape=True)
         self._jaxpr, (self._grad, self._extras) = trace(jax.tree.map(lambda x: x[0], batch))
+
+    def with_shares(self, shares: jax.Array) -> Self:
+        """The same gradients, weighted otherwise in the sums. BatchNorm's statistics stay."""
+        other = copy.copy(self)
+        other.shares = shares
+        return other
+
+    def example_axes(self) -> frozenset[Hashable]:
+        """The `shard_map` axes along which the examples or their losses differ between devices."""
+        loss = jax.typeof(self._extras[0])
+        return varying_axes(self._batch, self.shares) | loss.manual_axis_type.varying
+
+    def collective_axes(self) -> tuple[Hashable, ...]:
+        """The `shard_map` axes that the loss has collectives over."""
+        named = {getattr(effect, "name", None) for effect in self._jaxpr.effects}
+        return tuple(axis for axis in self._mesh.manual_axes if axis in named)
+
+    def has_float16(self) -> bool:
+        """Whether any part of the gradient is computed in float16."""
+        return jaxprs.has_float16(self._jaxpr)
+
+    def loss_value(self) -> Value:
+        """The loss, with the operations that lead to it."""
+        graph = jaxprs.to_graph(self._jaxpr, is_weighted=False)
+        return graph.outputs[len(jax.tree.leaves(self._grad))]
 
     def mixes_examples(self) -> bool:
         """Whether the loss has a collective over the batch, as BatchNorm does."""
@@ -60,7 +86,7 @@ class BatchGradient:
             for grad, basis in zip(map(widen, jax.tree.leaves(grads)), bases, strict=True)
         ]
         squares = unflatten_like(grads, [grad * grad for grad in rotated])
-        return jax.tree.map(lambda x: weighted_sum(self._shares, x), (grads, squares, extras))
+        return jax.tree.map(lambda x: weighted_sum(self.shares, x), (grads, squares, extras))
 
     def fast_moments(
         self, bases: Sequence[Basis | None], chunk_size: int | None
@@ -72,7 +98,7 @@ class BatchGradient:
         flags, count = [value.batched for value in graph.outputs], 2 * len(bases)
         outputs = self._run(graph, flags)
         extras = [
-            weighted_sum(self._shares, x) if is_batched else self._times_total_share(x)
+            weighted_sum(self.shares, x) if is_batched else self._times_total_share(x)
             for x, is_batched in zip(outputs[count:], flags[count:], strict=True)
         ]
         first, second = (unflatten_like(self._grad, outputs[start:count:2]) for start in (0, 1))
@@ -97,11 +123,11 @@ class BatchGradient:
             return graph.run(examples, jax.tree.leaves(example))
 
         axes = [0 if flag else None for flag in batched]
-        return map_examples(run, self._batch, self._shares, self._weights, out_axes=axes)
+        return map_examples(run, self._batch, self.shares, self._weights, out_axes=axes)
 
     def _times_total_share(self, value: Any) -> jax.Array:
         value = widen(value)
-        return self._shares.sum().astype(value.dtype) * value
+        return self.shares.sum().astype(value.dtype) * value
 
     def _suits_plain_vmap(self) -> bool:
         """Whether `vmap` can run the gradient, and gives the right numbers.

@@ -109,4 +109,5 @@ def map_examples(
     def one(marker: jax.Array, example: Tree) -> Tree:
         return fn(Examples(shares, weights, marker, is_split), example)
 
-    return jax.vmap(one, out_axes=out_axes, axis_name=BATCH_AXIS)(shares, batch)
+    markers = lax.stop_gradient(shares)
+    return jax.vmap(one, out_axes=out_axes, axis_name=BATCH_AXIS)(markers, batch)

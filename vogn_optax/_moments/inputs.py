@@ -32,12 +32,14 @@ class Loss(NamedTuple):
         _check_loss(loss)
         return loss, aux
 
-    def gradient(self, params: Tree, args: tuple[Any, ...]) -> Callable[[Tree], Any]:
-        """The function from (example, key) to (gradient, (loss, aux))."""
+    def gradient(
+        self, params: Tree, args: tuple[Any, ...], scale: jax.Array | None = None
+    ) -> Callable[[Tree], Any]:
+        """The function from (example, key) to (gradient, (loss, aux)). `scale` is on the first."""
 
         def value(params: Tree, example: Tree, key: jax.Array | None) -> tuple[Any, Any]:
             loss, aux = self.checked(params, example, key, args)
-            return loss, (loss, aux)
+            return loss if scale is None else scale * jnp.asarray(loss, scale.dtype), (loss, aux)
 
         return lambda keyed: jax.grad(value, has_aux=True)(params, *keyed)
 

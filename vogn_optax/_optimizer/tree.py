@@ -105,7 +105,7 @@ def _search(tree: Tree) -> list[State]:
         elif isinstance(node, optax.MultiStepsState) and _search(node.inner_opt_state):
             raise ValueError(
                 "VOGN cannot run inside optax.MultiSteps, which averages the gradient but passes "
-                "on only the last curvature. Accumulate with "
-                "grad_moments(loss_fn, microbatch_size=...) instead."
+                "on only the last curvature. Use vogn_optax.accumulate(tx, num_pieces) in its "
+                "place, or pass whole batches and microbatch_size= to the step."
             )
     return states

@@ -72,12 +72,15 @@ def model_estimator(
     num_samples: int,
     has_aux: bool,
     batched_aux: bool,
-    microbatch_size: int | None,
     mesh: Mesh | AbstractMesh | None,
     sample_axis: AxisName,
     sync_batch_norm: bool,
+    **moments_options: Any,
 ) -> Estimator:
-    """`estimate(key, q, batch, parts, weights=None)`, whose moments have an `Outcome` as `aux`."""
+    """`estimate(key, q, batch, parts, weights=None)`, whose moments have an `Outcome` as `aux`.
+
+    `moments_options` go to `grad_moments`.
+    """
     if batched_aux and not has_aux:
         raise ValueError("batched_aux=True needs has_aux=True, and a loss that returns aux.")
     axes = (BATCH_AXIS, *(data_axes(mesh, sample_axis) if sync_batch_norm else ()))
@@ -87,7 +90,7 @@ def model_estimator(
         loss, aux = loss_and_aux(result, has_aux)
         return loss, (None if batched_aux else aux, state_changes(parts.state, state))
 
-    moments_fn = grad_moments(loss_fn, has_aux=True, has_rng=True, microbatch_size=microbatch_size)
+    moments_fn = grad_moments(loss_fn, has_aux=True, has_rng=True, **moments_options)
     average = on_mesh(moments_fn, num_samples, mesh, sample_axis)
 
     def estimate(key: Any, q: Distribution, batch: Tree, parts: Parts, weights: Any) -> Moments:

@@ -4,11 +4,14 @@ from collections.abc import Callable
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import optax
 from jax.sharding import AbstractMesh, Mesh
 
 from vogn_optax._inference.posterior import posterior
 from vogn_optax._moments.api import Moments, grad_moments
+from vogn_optax._moments.inputs import batch_size
+from vogn_optax._optimizer.accumulation import accumulates
 from vogn_optax._training.compiled import CompiledStep
 from vogn_optax._training.devices import on_mesh
 from vogn_optax._util.devices import AxisName
@@ -32,7 +35,12 @@ def take_step(
 ) -> tuple[Any, Moments]:
     """Estimates the moments under the posterior, and returns them after what `update` returns."""
     m = estimate(key, posterior(opt_state, params), batch, *args, weights=weights)
-    return update(m, curvature=m.curvature, value=m.loss), m
+    extra_args = {"curvature": m.curvature, "value": m.loss}
+    # A transformation of the user's own may refuse a keyword that it does not know.
+    if accumulates(opt_state):
+        count = batch_size(batch) if weights is None else jnp.sum(weights, dtype=m.loss.dtype)
+        extra_args["num_examples"] = count
+    return update(m, **extra_args), m
 
 
 def optax_update(tx: optax.GradientTransformation, params: Tree, opt_state: Tree) -> Update:
@@ -53,6 +61,8 @@ def make_train_step(
     has_aux: bool = False,
     has_rng: bool = False,
     microbatch_size: int | None = None,
+    clip_norm: float | None = None,
+    loss_scale: float | None = None,
     mesh: Mesh | AbstractMesh | None = None,
     sample_axis: AxisName = None,
     donate: bool = False,
@@ -69,6 +79,8 @@ def make_train_step(
         has_aux: As for `grad_moments`.
         has_rng: As for `grad_moments`.
         microbatch_size: As for `grad_moments`, counted on one device.
+        clip_norm: As for `grad_moments`.
+        loss_scale: As for `grad_moments`.
         mesh: Spreads the step over these devices, each of which draws its own weights.
         sample_axis: The axes of `mesh` along which devices see the same examples, and so only
             add samples. Its other axes split the batch.
@@ -89,7 +101,12 @@ def make_train_step(
         True
     """
     moments_fn = grad_moments(
-        loss_fn, has_aux=has_aux, has_rng=has_rng, microbatch_size=microbatch_size
+        loss_fn,
+        has_aux=has_aux,
+        has_rng=has_rng,
+        microbatch_size=microbatch_size,
+        clip_norm=clip_norm,
+        loss_scale=loss_scale,
     )
     estimate = on_mesh(moments_fn, num_samples, mesh, sample_axis)
 

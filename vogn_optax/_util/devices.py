@@ -61,18 +61,22 @@ def accumulate(term: Callable[[jax.Array], Tree], count: int) -> Tree:
         return term(jnp.int32(0))
     # The loop reuses the trace that gives the types.
     term = jax.jit(term)
-    types = term.eval_shape(np.int32(0))
-
-    def zeros(kind: jax.ShapeDtypeStruct) -> jax.Array:
-        aval = jax.typeof(kind)
-        sharding = aval.sharding if aval.sharding.mesh.explicit_axes else None
-        zero = jnp.zeros(aval.shape, aval.dtype, out_sharding=sharding)
-        return cast_to_varying(zero, aval.manual_axis_type.varying)
+    zeros = jax.tree.map(zeros_of_type, term.eval_shape(np.int32(0)))
+    # A derivative of the sum, such as clipping takes, must not keep every term's arrays either.
+    forgetful = jax.checkpoint(term, prevent_cse=False)
 
     def add(index: jax.Array, total: Tree) -> Tree:
-        return jax.tree.map(jnp.add, total, term(index))
+        return jax.tree.map(jnp.add, total, forgetful(index))
 
-    return lax.fori_loop(np.int32(0), np.int32(count), add, jax.tree.map(zeros, types))
+    return lax.fori_loop(np.int32(0), np.int32(count), add, zeros)
+
+
+def zeros_of_type(kind: jax.ShapeDtypeStruct) -> jax.Array:
+    """Zeros that can start a loop whose step returns `kind`, on any mesh."""
+    aval = jax.typeof(kind)
+    sharding = aval.sharding if aval.sharding.mesh.explicit_axes else None
+    zero = jnp.zeros(aval.shape, aval.dtype, out_sharding=sharding)
+    return cast_to_varying(zero, aval.manual_axis_type.varying)
 
 
 def over_arrays(fn: Callable[..., Tree], *operands: Tree) -> tuple[Callable[..., Tree], list[Any]]:

@@ -183,7 +183,7 @@ def _once_ready(arrays: list[jax.Array], others: list[jax.Array]) -> list[jax.Ar
     # A barrier would give its operands each other's varying axes, which their readers may refuse.
     if not others or not varying_axes(others) <= varying_axes(arrays):
         return arrays
-    return lax.optimization_barrier((arrays, others))[0]
+    return lax.optimization_barrier((arrays, lax.stop_gradient(others)))[0]
 
 
 def _why_formed(tail: Graph) -> str:

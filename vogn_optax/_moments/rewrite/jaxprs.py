@@ -44,6 +44,11 @@ def has_ragged_dot(jaxpr: Any) -> bool:
     return any(eqn.primitive.name == _RAGGED_DOT for eqn in _walk(jaxpr))
 
 
+def has_float16(jaxpr: Any) -> bool:
+    """Whether the jaxpr computes anything in float16."""
+    return any(_type(var, False).dtype == np.float16 for eqn in _walk(jaxpr) for var in eqn.outvars)
+
+
 def to_graph(jaxpr: Any, *, is_weighted: bool) -> Graph:
     """The graph of a closed jaxpr whose inputs all differ between examples."""
     return _Reader(is_weighted).graph(jaxpr, [True] * len(_open(jaxpr).invars))
