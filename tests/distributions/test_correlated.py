@@ -7,6 +7,7 @@ import pytest
 
 import vogn_optax as vo
 from tests import dense
+from tests.moments.bases import random_bases
 from tests.oracles import assert_close, normal
 from vogn_optax._distributions.basis import Rotation, leaf_name
 from vogn_optax._distributions.layout import matrix_shape
@@ -47,6 +48,25 @@ def test_a_rotation_is_orthogonal_and_spans_its_directions(kind):
     np.testing.assert_allclose(rotation.directions(), first, atol=1e-6)
     bound = 1e-5 * np.abs(directions).max()
     np.testing.assert_allclose(first @ (first.mT @ directions), directions, atol=bound)
+
+
+@pytest.mark.parametrize("shape", [(3, 40, 5), (2, 4, 4), (1, 7, 1)])
+def test_a_rotation_is_the_q_of_lapack_whatever_zeros_pad_it(shape):
+    directions = np.asarray(normal(1, *shape)) * np.logspace(0, -5, shape[2], dtype="f4")
+    expected, _ = np.linalg.qr(directions.astype(float), mode="complete")
+    rotation = jax.jit(Rotation.spanning)(np.pad(directions, [(0, 0), (0, 3), (0, 2)]))
+    found = dense.rotation_matrices(rotation)[:, : shape[1], : shape[1]]
+    np.testing.assert_allclose(found, expected, atol=1e-5)
+
+
+@pytest.mark.parametrize("shape", [(7, 5), (2, 6, 9), (300, 260), (9,)])
+def test_a_basis_turns_as_its_dense_matrices_do(shape):
+    basis, x = random_bases(normal(0, *shape))["/"], normal(1, *shape)
+    rows, columns = map(dense.rotation_matrices, basis)
+    matrix = np.reshape(x, basis.matrix_shape)
+    found = jax.jit(lambda b, x: (b.rotate(x), b.unrotate(x)))(basis, x)
+    expected = rows.mT @ matrix @ columns, rows @ matrix @ columns.mT
+    assert_close(found, tuple(turned.reshape(shape) for turned in expected))
 
 
 def test_draws_have_the_dense_covariance_and_the_marginal_stddev():

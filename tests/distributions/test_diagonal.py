@@ -9,7 +9,7 @@ from scipy import integrate, special, stats
 
 import vogn_optax as vo
 from tests.oracles import assert_identical
-from vogn_optax._distributions.noise import normal_quantile, threefry
+from vogn_optax._distributions.noise import key_words, normal_quantile, split_key, threefry
 
 KEY = jax.random.key(0)
 
@@ -29,6 +29,15 @@ def test_the_hash_is_threefry():
     key, counters = jnp.array([7, 2**32 - 5], jnp.uint32), jnp.arange(10, dtype=jnp.uint32)
     ours = jnp.concatenate(threefry(key, counters[:5], counters[5:], rounds=20))
     assert_identical(ours, jax.extend.random.threefry_2x32(key, counters))
+
+
+@pytest.mark.parametrize("impl", ["threefry2x32", "rbg"])
+def test_keys_and_words_are_those_of_jax(impl):
+    key = jax.random.key(5, impl=impl)
+    assert (
+        jax.jit(split_key, static_argnums=1)(key, (3, 2)) == jax.random.split(key, (3, 2))
+    ).all()
+    assert_identical(key_words(key, 4), jax.random.bits(key, (4,), jnp.uint32))
 
 
 def test_the_quantile_is_right_out_to_the_last_value():

@@ -147,8 +147,8 @@ def test_no_lapack_call_is_batched_since_several_at_once_deadlock_on_cpu():
     def step_and_hand_over(opt_state):
         return vo.next_prior(step(KEY, params, opt_state, jnp.ones(2))[1], params)
 
-    opt_state = jax.eval_shape(lambda: vo.with_prior(tx.init(params), None))
-    text = jax.jit(step_and_hand_over).lower(opt_state).as_text()
+    sweep = jax.eval_shape(jax.vmap(lambda: vo.with_prior(tx.init(params), None), axis_size=2))
+    text = jax.jit(jax.vmap(step_and_hand_over)).lower(sweep).as_text()
     operands = re.findall(r"custom_call @lapack.* : \(tensor<([\dx]+)xf32>", text)
     assert {shape.count("x") for shape in operands} == {1}
 

@@ -4,7 +4,6 @@ A leaf is read as a stack of matrices, `leaf.reshape(stack, rows, columns)`. Eac
 coordinates Q_rowsᵀ X Q_columns, where each Q is a product of a few Householder reflections.
 """
 
-import functools
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -12,6 +11,7 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
+from vogn_optax._distributions.householder import reflections
 from vogn_optax._util.trees import Path
 
 # A direction can be thousands of times narrower than the rest, and an accelerator's default
@@ -19,6 +19,8 @@ from vogn_optax._util.trees import Path
 PRECISION = lax.Precision.HIGHEST
 # Up to this length, forming the overlaps of two rotations is cheaper than expanding their squares.
 _DENSE_OVERLAP_LENGTH = 1024
+# A further pass over this many entries costs next to nothing, and needs fewer kernels.
+_CACHED_ENTRIES = 2**16
 
 
 def matmul(a: jax.Array, b: jax.Array) -> jax.Array:
@@ -26,13 +28,32 @@ def matmul(a: jax.Array, b: jax.Array) -> jax.Array:
     return jnp.matmul(a, b, precision=PRECISION)
 
 
+def contract(
+    a: jax.Array, b: jax.Array, axes: tuple[int, int] = (2, 1), precision: Any = PRECISION
+) -> jax.Array:
+    """The products of two stacks of matrices, summed over an axis of each. By default `a @ b`.
+
+    For a stack of one, XLA then reads a transposed operand in place. Otherwise it compiles a copy.
+    """
+    dtype = jnp.result_type(a, b)
+    a, b = a.astype(dtype), b.astype(dtype)
+    if len(a) > 1:
+        return lax.dot_general(a, b, ((axes[:1], axes[1:]), ((0,), (0,))), precision)
+    numbers = ((axes[0] - 1,), (axes[1] - 1,)), ((), ())
+    return lax.dot_general(lax.squeeze(a, [0]), lax.squeeze(b, [0]), numbers, precision)[None]
+
+
 def one_at_a_time(decompose: Callable[..., Any], *stacks: jax.Array) -> Any:
     """`decompose` of each matrix in turn.
 
     On CPU, a batched LAPACK call waits for XLA's thread pool while it holds one of its threads. As
-    many such calls side by side as there are threads then wait for ever.
+    many such calls side by side as there are threads then wait for ever. So the calls also take
+    turns under `vmap`.
     """
-    return lax.map(lambda matrices: decompose(*matrices), stacks)
+    in_turn = jax.custom_jvp(jax.custom_batching.sequential_vmap(lambda *xs: decompose(*xs)))
+    # `sequential_vmap` has no reverse-mode derivative of its own.
+    in_turn.defjvp(lambda primals, tangents: jax.jvp(decompose, primals, tangents))
+    return lax.map(lambda matrices: in_turn(*matrices), stacks)
 
 
 class Rotation(NamedTuple):
@@ -54,13 +75,8 @@ class Rotation(NamedTuple):
     @classmethod
     def spanning(cls, directions: jax.Array) -> "Rotation":
         """The Q of the QR decomposition of `directions`, which may be zero or dependent."""
-        length, rank = directions.shape[-2:]
-        packed, scales = one_at_a_time(functools.partial(jnp.linalg.qr, mode="raw"), directions)
-        vectors = jnp.tril(packed.mT, -1) + jnp.eye(length, rank, dtype=directions.dtype)[None]
-        identity = jnp.eye(rank, dtype=directions.dtype)[None]
-        overlaps = scales[..., None] * jnp.triu(matmul(vectors.mT, vectors), 1)
-        solve = functools.partial(lax.linalg.triangular_solve, left_side=True, unit_diagonal=True)
-        return cls(vectors, one_at_a_time(solve, overlaps, scales[..., None] * identity))
+        size = jnp.max(jnp.abs(directions), (1, 2), keepdims=True, initial=0)
+        return cls(*reflections(directions / jnp.where(size > 0, size, 1)))
 
     @property
     def rank(self) -> int:
@@ -100,25 +116,31 @@ class Basis(NamedTuple):
         stack, rows, _ = self.rows.vectors.shape
         return stack, rows, self.columns.vectors.shape[1]
 
-    def inverse(self) -> "Basis":
-        """The basis whose `rotate` is this one's `unrotate`."""
-        return Basis(self.rows.inverse(), self.columns.inverse())
-
     def rotate(self, x: jax.Array) -> jax.Array:
         """The coordinates of `x` in this basis: Q_rowsᵀ x Q_columns."""
-        matrix = x.reshape(self.matrix_shape)
-        (left, left_coupling), (right, right_coupling) = self
-        # Both sides are subtracted by one product, which saves a pass over the matrix.
-        across = matmul(left_coupling.mT, matmul(left.mT, matrix))
-        if not self.columns.rank:
-            return x - matmul(left, across).reshape(x.shape)
-        down = matmul(matmul(matrix, right) - matmul(left, matmul(across, right)), right_coupling)
-        change = matmul(jnp.concatenate([left, down], 2), jnp.concatenate([across, right.mT], 1))
-        return x - change.reshape(x.shape)
+        return self._turn(x, coupling_axis=1)
 
     def unrotate(self, x: jax.Array) -> jax.Array:
         """The array whose coordinates in this basis are `x`: Q_rows x Q_columnsᵀ."""
-        return self.inverse().rotate(x)
+        return self._turn(x, coupling_axis=2)
+
+    def _turn(self, x: jax.Array, coupling_axis: int) -> jax.Array:
+        matrix = x.reshape(self.matrix_shape)
+        (left, left_coupling), (right, right_coupling) = self
+        across = contract(left_coupling, contract(left, matrix, (1, 1)), (coupling_axis, 1))
+
+        def coupled(y: jax.Array) -> jax.Array:
+            return contract(contract(y, right), right_coupling, (2, coupling_axis))
+
+        if self.columns.rank and matrix.size > _CACHED_ENTRIES:
+            # Both sides are subtracted by one product, which saves a pass over the matrix.
+            down = coupled(matrix) - contract(left, coupled(across))
+            joined = jnp.concatenate([left, down], 2), jnp.concatenate([across, right.mT], 1)
+            return x - contract(*joined).reshape(x.shape)
+        x = x - contract(left, across).reshape(x.shape)
+        if not self.columns.rank:
+            return x
+        return x - contract(coupled(x.reshape(matrix.shape)), right, (2, 2)).reshape(x.shape)
 
 
 # The basis of each rotated leaf, under its `leaf_name`. Other leaves keep their own coordinates.

@@ -6,7 +6,7 @@ import numpy as np
 from jax import lax
 
 from vogn_optax._distributions.basis import Basis
-from vogn_optax._distributions.noise import standard_normal
+from vogn_optax._distributions.noise import key_words, standard_normal
 from vogn_optax._distributions.protocol import LeafGaussian
 from vogn_optax._util.devices import compiler_sharded
 from vogn_optax._util.fusion import on_each_platform, prevent_fusion
@@ -37,8 +37,9 @@ def _perturb(key: jax.Array, leaves: list[LeafGaussian]) -> list[jax.Array]:
 def _perturb_on_cpu(key: jax.Array, leaves: list[LeafGaussian]) -> list[jax.Array]:
     """With a cheaper generator, in few kernels, and with each draw held in memory once."""
     means = [leaf.mean for leaf in leaves]
-    words = jax.random.bits(key, (4,), jnp.uint32)
-    hash_key, opaque = words[:2], words[0]
+    opaque = jax.random.key_data(key)[0]
+    words = prevent_fusion(key_words(key, 4), opaque)
+    hash_key = words[:2]
     is_single = [wide_dtype(mean) == jnp.float32 and mean.size <= 2**32 for mean in means]
     small = [i for i, mean in enumerate(means) if is_single[i] and mean.size <= _SMALL_LEAF]
     offsets = np.cumsum([0, *(means[i].size for i in small)]).tolist()

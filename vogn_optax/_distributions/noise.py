@@ -9,6 +9,7 @@ import functools
 import math
 import statistics
 from collections.abc import Callable
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -16,8 +17,9 @@ import numpy as np
 from jax import lax
 from numpy.polynomial import Chebyshev, Polynomial
 
-# Threefry-2x32 passes BigCrush from 13 rounds on (Salmon et al. 2011). JAX uses 20.
-_ROUNDS = 13
+# Threefry-2x32 passes BigCrush from 13 rounds on (Salmon et al. 2011).
+_ROUNDS, _JAX_ROUNDS = 13, 20
+_THREEFRY = "threefry2x32"
 _ROTATIONS = (13, 15, 26, 6, 17, 29, 16, 24)
 _KEY_PARITY = 0x1BD11BDA
 
@@ -36,6 +38,31 @@ def standard_normal(
     # The odd multiples of 2⁻²⁴ in (−1, 1): exact in float32, symmetric, and never ±1.
     odd = (lax.bitcast_convert_type(bits, jnp.int32) >> np.int32(7)) | np.int32(1)
     return normal_quantile(odd.astype(jnp.float32) * 2.0**-24)
+
+
+def split_key(key: jax.Array, shape: tuple[int, ...]) -> jax.Array:
+    """`jax.random.split`, in one kernel where JAX's loop takes nine on CPU."""
+    if not _is_counter_based(key):
+        return jax.random.split(key, shape)
+    words = jnp.stack(_hashed_counters(key, math.prod(shape)), -1).reshape(*shape, 2)
+    return jax.random.wrap_key_data(words, impl=_THREEFRY)
+
+
+def key_words(key: jax.Array, count: int) -> jax.Array:
+    """`jax.random.bits` of `count` words, likewise."""
+    if not _is_counter_based(key):
+        return jax.random.bits(key, (count,), jnp.uint32)
+    return lax.bitwise_xor(*_hashed_counters(key, count))
+
+
+def _is_counter_based(key: jax.Array) -> bool:
+    return jax.random.key_impl(key) == _THREEFRY and jax.threefry_partitionable.value
+
+
+@functools.partial(jax.jit, static_argnums=1)
+def _hashed_counters(key: jax.Array, count: int) -> tuple[jax.Array, jax.Array]:
+    counters = lax.iota(jnp.uint32, count)
+    return threefry(jax.random.key_data(key), jnp.zeros_like(counters), counters, _JAX_ROUNDS)
 
 
 def threefry(
@@ -80,8 +107,7 @@ def _polynomial(
     fn: Callable[[float], float], degree: int, low: float, high: float, x: jax.Array
 ) -> jax.Array:
     """The Chebyshev interpolant of `fn` on [low, high], at `x`."""
-    fit = Chebyshev.interpolate(np.vectorize(fn), degree, [low, high])
-    coefficients = fit.convert(kind=Polynomial, domain=[low, high]).coef.tolist()
+    coefficients = _coefficients(fn, degree, low, high)
     t = x * (2 / (high - low)) - (high + low) / (high - low)
     # Even and odd powers as two chains, which the processor runs side by side.
     even, odd = (
@@ -89,3 +115,9 @@ def _polynomial(
         for start in (0, 1)
     )
     return even + t * odd
+
+
+@functools.cache
+def _coefficients(fn: Callable[[float], float], degree: int, low: float, high: float) -> list[Any]:
+    fit = Chebyshev.interpolate(np.vectorize(fn), degree, [low, high])
+    return fit.convert(kind=Polynomial, domain=[low, high]).coef.tolist()

@@ -15,7 +15,7 @@ import optax
 from vogn_optax._distributions.precision import Precision
 from vogn_optax._optimizer.views import Guess, LeafState, Prior, Settings, StateView
 from vogn_optax._util.devices import placed_like
-from vogn_optax._util.fusion import prevent_fusion
+from vogn_optax._util.fusion import unstack_opaquely
 from vogn_optax._util.trees import (
     Path,
     Tree,
@@ -120,7 +120,7 @@ def read(record: VognState, first_prior: FirstPrior) -> StateView:
         )
 
     flags = (
-        prevent_fusion(list(jnp.unstack(record.sampled)), record.count)
+        unstack_opaquely(record.sampled, record.count)
         if record.sampled.ndim
         else [record.sampled] * len(curvatures)
     )

@@ -107,17 +107,17 @@ def _follow_directions(
     stored = record.task_precisions(diagonal)
     carried = {name: stored[paths[name]] for name in additions.task_priors}
 
-    def refresh(searches: Any, task_priors: Any) -> Any:
-        found = dict(zip(searches, directions.refresh(list(searches.values())), strict=True))
+    def refresh(searches: Any, task_priors: Any, count: jax.Array) -> Any:
+        found = dict(zip(searches, directions.refresh(list(searches.values()), count), strict=True))
         bases = {name: basis for name, (basis, _) in found.items()}
         moved = {name: prior.along(bases[name]) for name, prior in task_priors.items()}
         return bases, {name: search for name, (_, search) in found.items()}, moved
 
-    current = additions.bases, searches, carried
+    current, count = (additions.bases, searches, carried), record.step_count(diagonal)
     current = cast_to_varying(current, varying_axes(current))
     bases, searches, carried = lax.cond(
-        record.step_count(diagonal) % directions.REFRESH_PERIOD == 0,
-        lambda: compiler_sharded(refresh, current)(current[1], additions.task_priors),
+        count % directions.REFRESH_PERIOD == 0,
+        lambda: compiler_sharded(refresh, current)(current[1], additions.task_priors, count),
         lambda: current,
     )
     if carried:

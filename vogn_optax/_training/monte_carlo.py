@@ -8,6 +8,7 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
+from vogn_optax._distributions.noise import split_key
 from vogn_optax._distributions.operations import sample
 from vogn_optax._distributions.protocol import Distribution, gaussian_leaves
 from vogn_optax._moments.api import Moments
@@ -59,7 +60,7 @@ def monte_carlo(
         rotation = {"basis": q.basis} if q.basis else {}
         if rotation:
             _check_keywords(moments_fn, "basis= from a correlated posterior", basis=None)
-        keys = jax.random.split(key, (count, 2))
+        keys = split_key(key, (count, 2))
 
         def one_sample(index: jax.Array) -> Moments:
             noise_key, loss_key = keys[index]

@@ -3,7 +3,7 @@
 from collections.abc import Callable
 
 import jax
-import jax.numpy as jnp
+import numpy as np
 from jax import lax
 
 from vogn_optax._util.devices import cast_to_varying, varying_axes
@@ -29,7 +29,8 @@ def prevent_fusion(tree: Tree, opaque: jax.Array) -> Tree:
 
     def through_conditional(tree: Tree, opaque: jax.Array) -> Tree:
         always = (opaque | 1) != 0
-        return lax.cond(always, lambda x: x, lambda x: jax.tree.map(jnp.zeros_like, x), tree)
+        # The barrier makes the branches differ, and needs no kernel.
+        return lax.cond(always, lambda x: x, lax.optimization_barrier, tree)
 
     if not jax.tree.leaves(tree):
         return tree
@@ -37,3 +38,12 @@ def prevent_fusion(tree: Tree, opaque: jax.Array) -> Tree:
     return lax.platform_dependent(
         tree, opaque, cpu=through_conditional, default=lambda x, _: lax.optimization_barrier(x)
     )
+
+
+def unstack_opaquely(vector: jax.Array, opaque: jax.Array) -> list[jax.Array]:
+    """The entries of `vector`, read at places that XLA does not know, so that one kernel serves."""
+    places = prevent_fusion(list(np.arange(len(vector), dtype=np.int32)), opaque)
+    return [
+        lax.dynamic_index_in_dim(vector, place, keepdims=False, allow_negative_indices=False)
+        for place in places
+    ]
