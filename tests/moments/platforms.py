@@ -7,6 +7,7 @@ import jax
 from jax import lax
 
 from vogn_optax._moments import examples
+from vogn_optax._moments.rewrite import tiles
 
 PLANS = ("cpu", "accelerator")
 # The bits of mantissa that a matrix product keeps of its operands, by default.
@@ -25,6 +26,11 @@ def plan_for(plan):
         mock.patch.object(examples, "may_be_partitioned", lambda _: False),
     ):
         yield
+
+
+def small_tiles():
+    """On CPU, tiles of three rows: a small leaf has several, and mostly one that overlaps."""
+    return mock.patch.multiple(tiles, _CPU_ENTRIES=1, _LEAST_SIDE=3, _FEW_TILES=1)
 
 
 @contextlib.contextmanager

@@ -10,7 +10,7 @@ from jax.sharding import PartitionSpec as P
 
 import vogn_optax as vo
 from tests.moments.bases import random_bases, rotated_moments_of
-from tests.moments.platforms import plan_for
+from tests.moments.platforms import plan_for, small_tiles
 from tests.moments.test_memory import BATCH, CASES, shaped, temporaries
 from tests.moments.zoo import ZOO, score
 from tests.oracles import assert_close, clipped, loop_grads, median_norm, moments_of, normal
@@ -44,7 +44,7 @@ def test_each_kind_of_rule_with_weights_and_a_basis(name, plan, options, x64):
     grads, bases = loop_grads(model, params, batch), random_bases(params)
     bound = 0.99 * median_norm(grads)
     moments_fn = vo.grad_moments(model, chunk_size=3, clip_norm=bound, **options)
-    with plan_for(plan):
+    with plan_for(plan), small_tiles():
         m = jax.jit(moments_fn)(params, batch, weights=WEIGHTS, basis=bases)
     wanted = rotated_moments_of(clipped(grads, bound), bases, WEIGHTS)
     assert_close((m.grad, m.curvature.squares), wanted, 1e-10)

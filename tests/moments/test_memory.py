@@ -6,6 +6,7 @@ import pytest
 from jax import lax
 
 import vogn_optax as vo
+from tests.moments.platforms import plan_for
 from tests.moments.zoo import (
     clip_cotangent,
     convolution,
@@ -59,9 +60,14 @@ def test_temporaries_stay_far_below_batch_times_weights(name, is_rotated):
     )
 
 
-def test_a_rotated_vocabulary_of_128000_needs_only_a_few_tables():
-    w, moments_fn = shaped(128_000, 256), vo.grad_moments(lambda w, x: score(w[x.astype(int)]))
-    assert temporaries(moments_fn, w, shaped(BATCH, 64), basis=basis_for(w)) < 2 * w.size * 4
+def test_a_rotated_vocabulary_of_128000_needs_little_beside_its_moments():
+    def loss_fn(w, x):
+        return score(layers(w[x.astype(int)], jnp.ones((4, 256, 256)), jnp.zeros((4, 256))))
+
+    w, x = shaped(128_000, 256), shaped(BATCH, 64)
+    with plan_for("cpu"):
+        # The layers hide the rotation's work, so there is no warning either.
+        assert temporaries(vo.grad_moments(loss_fn), w, x, basis=basis_for(w)) < 1.5 * w.size * 4
 
 
 def tied_layers(x, w):
@@ -113,3 +119,12 @@ def test_a_costly_leaf_gets_one_warning_with_its_name(model, example, is_rotated
         jax.eval_shape(vo.grad_moments(loss_fn), params, x, basis=basis)
     assert len(caught) == 1
     assert "far more costly" in vo.explain(loss_fn, params, x, basis=basis)["costly"].reason
+
+
+def test_a_rotated_table_that_outweighs_its_model_gets_a_warning():
+    params, x = {"table": shaped(32_000, 128)}, shaped(256, 8)
+    moments_fn = vo.grad_moments(lambda p, x: score(p["table"][x.astype(int)]))
+    with pytest.warns(UserWarning, match="the leaf 'table' .*rank of 8"):
+        jax.eval_shape(moments_fn, params, x, basis={"/table": basis_for(params["table"])["/"]})
+    remedied = jax.eval_shape(lambda: identity_basis((32_000, 128), 8, jnp.float32))
+    jax.eval_shape(moments_fn, params, x, basis={"/table": remedied})

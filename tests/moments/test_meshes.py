@@ -12,6 +12,7 @@ from jax.sharding import PartitionSpec as P
 
 import vogn_optax as vo
 from tests.moments.bases import random_bases, rotated_moments_of
+from tests.moments.platforms import small_tiles
 from tests.moments.zoo import convolution, layers, score, spectral_norm, weight_norm
 from tests.oracles import assert_close, loop_grads, normal
 
@@ -60,4 +61,5 @@ def test_shard_map_with_checked_types():
 
     mesh, specs = jax.make_mesh((8,), ("data",), (AxisType.Auto,)), (P(), P(), P("data"), P("data"))
     sharded = jax.jit(jax.shard_map(local, mesh=mesh, in_specs=specs, out_specs=P()))
-    assert_close(sharded(PARAMS, BASES, TOKENS, WEIGHTS), expected(), 2e-4)
+    with small_tiles():
+        assert_close(sharded(PARAMS, BASES, TOKENS, WEIGHTS), expected(), 2e-4)

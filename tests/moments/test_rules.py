@@ -10,7 +10,7 @@ from jax import lax
 
 import vogn_optax as vo
 from tests.moments.bases import random_bases, rotated_moments_of
-from tests.moments.platforms import PLANS, plan_for
+from tests.moments.platforms import PLANS, plan_for, small_tiles
 from tests.moments.zoo import ZOO, convolution, score, segments
 from tests.oracles import assert_close, loop_grads, moments_of, normal
 from vogn_optax._moments import examples
@@ -35,7 +35,8 @@ def test_equals_a_loop_with_and_without_a_basis(name, x64):
         with plan_for(plans[1]):
             return plain, moments_fn(params, batch, basis=bases)
 
-    plain, rotated = jax.jit(both)(params, batch, bases)
+    with small_tiles():
+        plain, rotated = jax.jit(both)(params, batch, bases)
     # JAX's attention takes its softmax in float32.
     tolerance = 1e-5 if "attention" in name else 1e-10
     assert_close((plain.grad, plain.curvature), moments_of(grads, WEIGHTS), tolerance)

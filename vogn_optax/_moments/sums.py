@@ -1,6 +1,7 @@
-"""Weighted sums over the examples of a stack, in the form that each platform runs best."""
+"""Sums over axes and over examples, in the form that each platform runs best."""
 
 import functools
+from collections.abc import Sequence
 
 import jax
 import jax.numpy as jnp
@@ -11,6 +12,20 @@ from vogn_optax._util.trees import wide_dtype
 
 _FEW_ROWS = 16
 _FEW_COLUMNS = 4
+
+
+def sum_over(x: jax.Array, axes: Sequence[int]) -> jax.Array:
+    """`lax.reduce_sum`, taken without the axes of length 1.
+
+    On CPU such an axis makes a sum of products up to fifteen times slower. A model that is given a
+    batch of one example has one in every array.
+    """
+    kept = [axis for axis, size in enumerate(x.shape) if size != 1]
+    summed = [place for place, axis in enumerate(kept) if axis in axes]
+    if len(kept) == x.ndim or not summed or jax.typeof(x).sharding.mesh.explicit_axes:
+        return lax.reduce_sum(x, axes)
+    total = lax.reduce_sum(lax.reshape(x, [x.shape[axis] for axis in kept]), summed)
+    return lax.reshape(total, [size for axis, size in enumerate(x.shape) if axis not in axes])
 
 
 def weighted_sum(shares: jax.Array, stacked: jax.Array, is_cpu: bool | None = None) -> jax.Array:

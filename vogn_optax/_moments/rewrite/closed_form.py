@@ -17,9 +17,9 @@ import numpy as np
 from vogn_optax._moments.examples import Examples
 from vogn_optax._moments.rewrite import squares
 from vogn_optax._moments.rewrite.batch_loop import MANY_ROWS, chunk_size, sum_over_chunks
-from vogn_optax._moments.rewrite.costs import MAX_RANK, batched_bytes, held_bytes
+from vogn_optax._moments.rewrite.costs import MAX_RANK, PASS, batched_bytes, held_bytes
 from vogn_optax._moments.rewrite.graph import Node, Op, Type, Value, emit
-from vogn_optax._moments.rewrite.reduction import Derived, Estimate, Target, emit_sums
+from vogn_optax._moments.rewrite.reduction import Derived, Estimate, Target, emit_sums, moment_type
 from vogn_optax._moments.rewrite.rotation import LeafBasis, rotated_terms
 from vogn_optax._moments.rewrite.terms import (
     Product,
@@ -28,10 +28,17 @@ from vogn_optax._moments.rewrite.terms import (
     Term,
     are_same,
     broadcast,
+    carried_axes,
     combined,
     factor,
     ones,
+    reshaped,
 )
+from vogn_optax._moments.rewrite.tiles import Cut, tile_shape, update_tiles
+
+# A table is reported from this many multiply-adds, and this many times the whole gradient's.
+_COSTLY_WORK, _COSTLY_RATIO = 2**29, 5
+_IS_ROTATED_TABLE = "Give such tables a rank of 8 or less, through optax.partition."
 
 
 class _Sum(NamedTuple):
@@ -46,10 +53,20 @@ class _Sum(NamedTuple):
         return factors + ([self.rows.updates, *self.rows.index_values] if self.rows else [])
 
     @property
-    def pair_size(self) -> int:
-        """How many entries the products of pairs of factors have, for one example."""
+    def rank(self) -> int:
+        return sum(group.rank for group in self.groups)
+
+    def pair_size(self, tile: Shape) -> int:
+        """How many entries the products of pairs of factors have, for one example and one tile."""
         pairs = itertools.combinations_with_replacement(self.groups, 2)
-        return sum(_pair_size(one, other) for one, other in pairs if one.left.batched)
+        return sum(_pair_size(one, other, tile) for one, other in pairs if one.left.batched)
+
+
+class _Portion(NamedTuple):
+    """What is squared at once: one tile of the result, for so many examples."""
+
+    tile: Shape
+    examples: int
 
 
 def closed_form(
@@ -58,50 +75,81 @@ def closed_form(
     """The recipe for `value`, if it has few terms. With a basis, they are in its matrix shape."""
     shape = basis.matrix_shape if basis else value.shape
     plain = _collected(terms, shape)
-    if plain is None or plain.pair_size >= 2 * value.size:
+    if plain is None or plain.pair_size(shape) >= 2 * value.size:
         return None
+    held = held_bytes(plain.values)
+    plain = plain._replace(rows=plain.rows and _merged(plain.rows, shape))
     squared = _rotated(plain, basis) if basis else plain
     if squared is None:
         return None
     groups = [_without_cancellation(group) for group in squared.groups]
-    squared = _Sum(groups, squared.rows and _merged(squared.rows, shape))
+    squared = squared._replace(groups=groups)
     precision = groups[0].precision if groups else None
+    description = _describe(plain, shape, basis)
+    extra = [v for v in squared.values if v not in plain.values]
+    held += batched_bytes(extra)
+    if basis and basis.stack == 1:
+        # XLA would copy the whole result to drop the axis of a stack of one.
+        plain, squared, shape = _unstacked(plain), _unstacked(squared), shape[1:]
     inputs = list(dict.fromkeys(plain.values + squared.values))
     batched = [value for value in inputs if value.batched]
-
-    def examples_at_once(is_cpu: bool) -> int:
-        # A chunk as large as the leaf keeps the products efficient and the squares' memory bounded.
-        pairs = 1 + sum(group.rank for group in groups[1:])
-        at_least = max(MANY_ROWS // pairs, value.size // max(1, squared.pair_size))
-        return chunk_size(4 * squared.pair_size, target, is_cpu, at_least)
 
     def apply(examples: Examples, *given: jax.Array) -> list[jax.Array]:
         arrays = dict(zip(inputs, given, strict=True))
         stacked = examples.stack([arrays[value] for value in batched])
         arrays = {value: x[None] for value, x in arrays.items()}
         arrays |= dict(zip(batched, stacked, strict=True))
-        sizes = {is_cpu: examples_at_once(is_cpu) for is_cpu in (True, False)}
+        portions = {
+            is_cpu: _portion(squared, shape, target, is_cpu, not examples.may_be_partitioned)
+            for is_cpu in (True, False)
+        }
 
-        def dense_squares(is_cpu: bool | None) -> jax.Array:
-            return _dense_squares(examples.shares, squared, arrays, sizes[bool(is_cpu)], target)
+        of_rows = _row_squares(examples.shares, squared, arrays, shape, moment_type(value).dtype)
+
+        def with_groups(is_cpu: bool | None) -> jax.Array:
+            portion = portions[bool(is_cpu)]
+            return _add_group_squares(of_rows, examples.shares, squared, arrays, portion, target)
 
         if not groups:
-            second = jnp.zeros(shape, arrays[inputs[0]].dtype)
-        elif sizes[True] == sizes[False]:
-            second = dense_squares(True)
+            second = of_rows
+        elif portions[True] == portions[False]:
+            second = with_groups(True)
         else:
-            second = examples.on_each_platform(lambda platform: dense_squares(platform.is_cpu))
-        second = _add_row_squares(jnp.broadcast_to(second, shape), examples.shares, squared, arrays)
-        # Cross terms have both signs, and rounding must not take their sum below zero.
-        has_cross_terms = sum(group.rank for group in groups) + bool(squared.rows) > 1
-        first = _first_moment(examples.shares, plain, arrays, shape, precision)
-        return [first, jnp.maximum(second, 0) if has_cross_terms else second]
+            second = examples.on_each_platform(lambda platform: with_groups(platform.is_cpu))
+        return [_first_moment(examples.shares, plain, arrays, shape, precision), second]
 
-    memory = 4 * examples_at_once(target.reports_cpu) * squared.pair_size
-    extra = [v for v in squared.values if v not in plain.values]
-    memory += target.batch_size * (held_bytes(plain.values) + batched_bytes(extra))
-    estimate = Estimate(*_describe(plain, shape, basis), memory)
+    portion = _portion(squared, shape, target, target.reports_cpu, target.lanes == 1)
+    memory = 4 * portion.examples * squared.pair_size(portion.tile) + target.batch_size * held
+    estimate = Estimate(*description, memory, _remedy(squared, value.size, target))
     return Derived(lambda: emit_sums(value, apply, inputs), estimate=estimate)
+
+
+def _portion(total: _Sum, shape: Shape, target: Target, is_cpu: bool, may_tile: bool) -> _Portion:
+    tile = shape
+    # A single product writes its result in place. Several would each need an array of that size.
+    if may_tile and total.rank > 1:
+        stacked = set().union(*(carried_axes(g.left) & carried_axes(g.right) for g in total.groups))
+        tile = tile_shape(shape, stacked, is_cpu)
+    # A chunk as large as the tile keeps the products efficient and the squares' memory bounded.
+    pairs, size = 1 + sum(group.rank for group in total.groups[1:]), total.pair_size(tile)
+    at_least = max(MANY_ROWS // pairs, math.prod(tile) // max(1, size))
+    return _Portion(tile, chunk_size(4 * size, target, is_cpu, at_least))
+
+
+def _remedy(total: _Sum, size: int, target: Target) -> str | None:
+    """A rotated table takes the same work for any batch, which a small model does not hide."""
+    ranks = [group.rank for group in total.groups if total.rows and not group.left.batched]
+    work = size * sum(rank * (rank + 1) // 2 + 3 * PASS for rank in ranks)
+    is_costly = work > max(_COSTLY_WORK, _COSTLY_RATIO * (PASS * size + target.model_work))
+    return _IS_ROTATED_TABLE if is_costly else None
+
+
+def _unstacked(total: _Sum) -> _Sum:
+    def squeezed(value: Value) -> Value:
+        return reshaped(value, (value.shape[0], *value.shape[2:]))
+
+    rows = total.rows and Rows(total.rows.indices[1:], squeezed(total.rows.updates))
+    return _Sum([group.map(squeezed) for group in total.groups], rows)
 
 
 def _collected(terms: Sequence[Term], shape: Shape) -> _Sum | None:
@@ -193,15 +241,16 @@ def _concatenated(values: Sequence[Value]) -> Value:
     return emit(Op.FACTOR, lambda *xs: jnp.concatenate(xs, dtype=dtype), values, shape, dtype)
 
 
-def _joint_size(one: Product, other: Product) -> int:
+def _joint_size(one: Product, other: Product, tile: Shape | None = None) -> int:
     """The size of the factors of one term of `one` times one term of `other`."""
     pairs = zip(one[:2], other[:2], strict=True)
-    return sum(math.prod(np.broadcast_shapes(a.shape[1:], b.shape[1:])) for a, b in pairs)
+    shapes = [np.broadcast_shapes(a.shape[1:], b.shape[1:]) for a, b in pairs]
+    return sum(math.prod(map(min, shape, tile or shape)) for shape in shapes)
 
 
-def _pair_size(one: Product, other: Product) -> int:
+def _pair_size(one: Product, other: Product, tile: Shape) -> int:
     count = one.rank * (one.rank + 1) // 2 if one is other else one.rank * other.rank
-    return count * min(_joint_size(one, other), _joint_size(one, other.swapped()))
+    return count * min(_joint_size(one, other, tile), _joint_size(one, other.swapped(), tile))
 
 
 def _rotated(plain: _Sum, basis: LeafBasis) -> _Sum | None:
@@ -258,45 +307,68 @@ def _first_moment(
     return squares.with_rows(table, total.rows.axes, indices, rows)
 
 
-def _dense_squares(
-    shares: jax.Array, total: _Sum, arrays: dict[Value, jax.Array], size: int, target: Target
+def _add_group_squares(
+    second: jax.Array,
+    shares: jax.Array,
+    total: _Sum,
+    arrays: dict[Value, jax.Array],
+    portion: _Portion,
+    target: Target,
 ) -> jax.Array:
     batched = [value for group in total.groups for value in group[:2] if value.batched]
+    # Where the left factor is shared, only a few moments of the right one depend on the batch.
+    moments = [
+        (group, squares.pair_moments(shares, arrays[group.right]))
+        for group in total.groups
+        if not group.left.batched
+    ]
 
-    def own(shares: jax.Array, group: Product, arrays: dict[Value, jax.Array]) -> jax.Array:
-        return squares.sum_of_squares(shares, _arrays_of(group, arrays), group.precision)
+    def on_tile(of_rows: jax.Array, cut: Cut) -> jax.Array:
+        own = {v: cut(arrays[v]) for group in total.groups for v in group[:3] if v}
 
-    def chunk(shares: jax.Array, *sliced: jax.Array) -> list[jax.Array]:
-        given = arrays | dict(zip(batched, sliced, strict=True))
-        parts = [own(shares, group, given) for group in total.groups if group.left.batched]
-        pairs = itertools.combinations([_arrays_of(group, given) for group in total.groups], 2)
-        parts += [squares.sum_of_cross_terms(shares, *pair) for pair in pairs]
-        return [functools.reduce(jnp.add, parts)]
+        def chunk(shares: jax.Array, *sliced: jax.Array) -> list[jax.Array]:
+            given = own | dict(zip(batched, sliced, strict=True))
+            groups = [_arrays_of(group, given) for group in total.groups]
+            parts = [
+                squares.sum_of_squares(shares, group, product.precision)
+                for group, product in zip(groups, total.groups, strict=True)
+                if product.left.batched
+            ]
+            pairs = itertools.combinations(groups, 2)
+            parts += [squares.sum_of_cross_terms(shares, *pair) for pair in pairs]
+            return [functools.reduce(jnp.add, parts)]
 
-    # The square of a group with a shared left factor costs the same for any number of examples.
-    parts = [own(shares, group, arrays) for group in total.groups if not group.left.batched]
-    if len(parts) < len(total.groups) or len(parts) > 1:
-        stacked = [arrays[value] for value in batched]
-        parts += sum_over_chunks(chunk, shares, stacked, (0,) * len(stacked), size, target)
-    return functools.reduce(jnp.add, parts)
+        parts = [squares.squares_of_shared(_arrays_of(g, own), cut(m)) for g, m in moments]
+        if len(parts) < len(total.groups) or len(parts) > 1:
+            stacked, axes = [own[value] for value in batched], (0,) * len(batched)
+            parts += sum_over_chunks(chunk, shares, stacked, axes, portion.examples, target)
+        tile = functools.reduce(jnp.add, [*parts, of_rows] if total.rows else parts)
+        tile = jnp.broadcast_to(tile, of_rows.shape).astype(of_rows.dtype)
+        # Cross terms have both signs, and rounding must not take their sum below zero.
+        return jnp.maximum(tile, 0) if total.rank + bool(total.rows) > 1 else tile
+
+    return update_tiles(on_tile, second, portion.tile, (shares, list(arrays.values())))
 
 
-def _add_row_squares(
-    second: jax.Array, shares: jax.Array, total: _Sum, arrays: dict[Value, jax.Array]
+def _row_squares(
+    shares: jax.Array, total: _Sum, arrays: dict[Value, jax.Array], shape: Shape, dtype: Any
 ) -> jax.Array:
-    """On an example's rows, (dense + row)² exceeds the dense² already counted by this much."""
+    """On an example's rows, (dense + row)² exceeds dense² by this much."""
     if total.rows is None:
-        return second
+        return jnp.zeros(shape, dtype)
     rows, axes = arrays[total.rows.updates], total.rows.axes
     indices = [arrays[index] for index in total.rows.index_values]
+    # No index is negative. Were these zeros a constant, XLA would hold a third table of them, and
+    # copy it for each moment.
+    zeros = jnp.full(shape, indices[0].min() < 0, dtype)
     dense = [squares.group_at_rows(_arrays_of(g, arrays), axes, indices) for g in total.groups]
     excess = rows * functools.reduce(jnp.add, (2 * part for part in dense), rows)
-    return squares.with_rows(second, axes, indices, squares.weighted(shares, excess))
+    return squares.with_rows(zeros, axes, indices, squares.weighted(shares, excess))
 
 
 def _describe(total: _Sum, shape: Shape, basis: LeafBasis | None) -> tuple[str, str]:
     rules, reasons = [], []
-    if rank := sum(group.rank for group in total.groups):
+    if rank := total.rank:
         rules.append("outer product")
         count = "one outer product" if rank == 1 else f"a sum of {rank} outer products"
         scaled = " with shared scales" if any(group.scale for group in total.groups) else ""

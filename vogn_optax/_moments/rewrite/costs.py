@@ -5,7 +5,7 @@ from collections.abc import Iterable
 
 from jax import lax
 
-from vogn_optax._moments.rewrite.graph import Graph, Node, Op, Value
+from vogn_optax._moments.rewrite.graph import Graph, Loop, Node, Op, Value
 
 # One pass over an array in memory takes as long as about this many multiply-adds for each entry.
 PASS = 25
@@ -18,6 +18,17 @@ LOOPS = frozenset({lax.scan_p, lax.while_p, lax.cond_p})
 def multiply_adds(tail: Graph) -> int:
     """The arithmetic in the tail's products of batched values."""
     return sum(_terms(node) * node.outputs[0].size for node in tail.nodes if node.outputs)
+
+
+def all_multiply_adds(graph: Graph) -> int:
+    """The arithmetic in every product with a batched result, those with the weights included."""
+    total = 0
+    for node in graph.nodes:
+        if isinstance(node, Loop):
+            total += node.length * all_multiply_adds(node.live_step(graph.readers).body)
+        elif node.outputs and node.outputs[0].batched:
+            total += node.outputs[0].size * (_summed_length(node) or _terms(node))
+    return total
 
 
 def peak_bytes(tail: Graph) -> int:
@@ -63,11 +74,21 @@ def held_bytes(values: Iterable[Value]) -> int:
     return sum(value.nbytes * (1 if value.step else 2) for value in sources)
 
 
+def _summed_length(node: Node) -> int:
+    """How many products make each entry of a `dot_general` or a convolution, and else 0."""
+    if node.op is lax.dot_general_p:
+        summed = node.params["dimension_numbers"][0][0]
+        return math.prod(node.inputs[0].shape[axis] for axis in summed)
+    if node.op is lax.conv_general_dilated_p:
+        _, *summed = node.params["dimension_numbers"].rhs_spec
+        return math.prod(node.inputs[1].shape[axis] for axis in summed)
+    return 0
+
+
 def _terms(node: Node) -> int:
     """How many products of batched values are added up in each entry of the node's result."""
     if node.op is lax.dot_general_p and all(value.batched for value in node.inputs):
-        summed = node.params["dimension_numbers"][0][0]
-        return math.prod(node.inputs[0].shape[axis] for axis in summed)
+        return _summed_length(node)
     if node.op is Op.OUTER:
         return node.inputs[0].shape[0]
     if node.op is Op.CONVOLUTION:

@@ -16,6 +16,7 @@ from vogn_optax._moments.examples import BATCH_AXIS
 from vogn_optax._moments.rewrite.convolution import per_example_convolution
 from vogn_optax._moments.rewrite.graph import Graph, Loop, Node, Op, Type, Value
 from vogn_optax._moments.rewrite.ragged import ragged_as_masked_dot
+from vogn_optax._moments.sums import sum_over
 from vogn_optax._util.devices import cast_to_varying
 
 _CALLS = (primitives.jit_p, primitives.closed_call_p, primitives.remat_p)
@@ -130,8 +131,8 @@ class _Reader:
             ]
             if is_cast:
                 return typed
-            if primitive is lax.reduce_sum_p and _sums_beside_unit_axes(eqn):
-                return [_sum_without_unit_axes(typed[0], params["axes"])]
+            if primitive is lax.reduce_sum_p and params.get("out_sharding") is None:
+                return [sum_over(typed[0], params["axes"])]
             with eqn.ctx.manager:
                 result = primitive.bind(*typed, **primitive.get_bind_params(params))
             return result if primitive.multiple_results else [result]
@@ -249,23 +250,6 @@ def _batch_sum(eqn: Any, inputs: list[Value]) -> Node:
         return [examples.psum(total, device_axes) for total in totals]
 
     return Node(lax.psum_p, apply, inputs, [_type(var, False) for var in eqn.outvars], pinned=True)
-
-
-def _sums_beside_unit_axes(eqn: Any) -> bool:
-    operand = eqn.invars[0].aval
-    is_trivial = operand.size == eqn.outvars[0].aval.size
-    return 1 in operand.shape and not is_trivial and not operand.sharding.mesh.explicit_axes
-
-
-def _sum_without_unit_axes(x: Any, axes: Sequence[int]) -> Any:
-    """On CPU, an axis of length 1 makes a sum of products up to fifteen times slower.
-
-    A model that is given a batch of one example has such an axis in every array.
-    """
-    kept = [axis for axis, size in enumerate(x.shape) if size != 1]
-    squeezed = lax.reshape(x, [x.shape[axis] for axis in kept])
-    total = lax.reduce_sum(squeezed, [place for place, axis in enumerate(kept) if axis in axes])
-    return lax.reshape(total, [size for axis, size in enumerate(x.shape) if axis not in axes])
 
 
 def _barrier(inputs: list[Value]) -> list[Value]:

@@ -15,6 +15,7 @@ from vogn_optax._moments.rewrite import entrywise
 from vogn_optax._moments.rewrite.chunks import reduce_in_chunks
 from vogn_optax._moments.rewrite.closed_form import closed_form
 from vogn_optax._moments.rewrite.contractions import ContractFactors
+from vogn_optax._moments.rewrite.costs import all_multiply_adds
 from vogn_optax._moments.rewrite.graph import Graph, Loop, Node, Value, emit_sum, transform
 from vogn_optax._moments.rewrite.linear import addends, is_zero
 from vogn_optax._moments.rewrite.loops import hoist_accumulators
@@ -54,6 +55,7 @@ def plan_moments(
     for rewrite in (hoist_accumulators, ContractFactors(), FactorOutScalars()):
         graph = transform(graph, rewrite)
     gradients = graph.outputs[: len(bases)]
+    target = target._replace(model_work=target.batch_size * all_multiply_adds(graph))
     planner = _Planner(Tails(graph, gradients), target)
     recipes = [
         planner.recipe(value, _leaf_basis(value, basis))

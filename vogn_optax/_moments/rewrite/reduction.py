@@ -33,12 +33,14 @@ class Target(NamedTuple):
         lanes: Into how many parts the compiler may have split the batch.
         chunk_size: The user's choice of examples in a chunk, if any.
         reports_cpu: Whether estimates describe the plan for a CPU. Both plans are always built.
+        model_work: The multiply-adds of an ordinary gradient of the whole model, for the batch.
     """
 
     batch_size: int
     lanes: int
     chunk_size: int | None
     reports_cpu: bool
+    model_work: int = 0
 
     @property
     def lane_size(self) -> int:

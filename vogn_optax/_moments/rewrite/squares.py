@@ -13,6 +13,7 @@ import numpy as np
 from jax import lax
 
 from vogn_optax._moments.rewrite.terms import add_rows, at_rows, contract
+from vogn_optax._moments.sums import sum_over, weighted_sum
 from vogn_optax._util.devices import cast_to_varying, varying_axes
 from vogn_optax._util.trees import wide_dtype
 
@@ -37,7 +38,30 @@ def sum_of_group(shares: jax.Array, group: Group, precision: Any) -> jax.Array:
 
 def sum_of_squares(shares: jax.Array, group: Group, precision: Any) -> jax.Array:
     """Σᵢ sharesᵢ gᵢ²."""
-    return _scaled(_unscaled_squares(shares, group, precision), group.scale, group.scale)
+    left, right, scale = group
+    pairs = _distinct_pairs(left, 1), _distinct_pairs(right, 2)
+    precision = precision if left.shape[1] == 1 else _CROSS_PRECISION
+    return _scaled(_sum_over_batch(shares, *pairs, precision), scale, scale)
+
+
+def pair_moments(shares: jax.Array, right: jax.Array) -> jax.Array:
+    """The weighted sum over the batch of each product of two terms, doubled if they differ."""
+    if right.shape[1] == 1:
+        return weighted_sum(shares, right * right)
+    covariance = jnp.einsum(
+        "bs...,bt...->st...", weighted(shares, right), right, precision=_CROSS_PRECISION
+    )
+    s, t = np.triu_indices(len(covariance))
+    counts = lax.expand_dims(np.where(s == t, 1, 2).astype(right.dtype), range(1, right.ndim - 1))
+    return counts * covariance[s, t]
+
+
+def squares_of_shared(group: Group, moments: jax.Array) -> jax.Array:
+    """Σᵢ sharesᵢ gᵢ² where the left factor is shared, from the `pair_moments` of the right one."""
+    left = group.left[0]
+    s, t = np.triu_indices(len(left))
+    pairs = left[s] * left[t] if len(left) > 1 else left * left
+    return _scaled(contract(pairs, moments, _CROSS_PRECISION), group.scale, group.scale)
 
 
 def sum_of_cross_terms(shares: jax.Array, one: Group, other: Group) -> jax.Array:
@@ -111,31 +135,14 @@ def weighted(shares: jax.Array, x: jax.Array) -> jax.Array:
     return lax.expand_dims(shares.astype(dtype), range(1, x.ndim)) * x.astype(dtype)
 
 
-def _unscaled_squares(shares: jax.Array, group: Group, precision: Any) -> jax.Array:
-    left, right, _ = group
-    rank = left.shape[1]
-    if rank == 1:
-        return _sum_over_batch(shares, left * left, right * right, precision)
-    if len(left) > 1:
-        pairs = _distinct_pairs(left, 1), _distinct_pairs(right, 2)
-        return _sum_over_batch(shares, *pairs, _CROSS_PRECISION)
-    # With a shared left factor, the sum over the batch is a small covariance of the right one.
-    covariance = jnp.einsum(
-        "bs...,bt...->st...", weighted(shares, right), right, precision=_CROSS_PRECISION
-    )
-    s, t = np.triu_indices(rank)
-    counts = lax.expand_dims(np.where(s == t, 1, 2).astype(right.dtype), range(1, right.ndim - 1))
-    return contract(left[0, s] * left[0, t], counts * covariance[s, t], _CROSS_PRECISION)
-
-
 def _sum_over_batch(
     shares: jax.Array, left: jax.Array, right: jax.Array, precision: Any
 ) -> jax.Array:
     """Σᵢ sharesᵢ Σₖ leftᵢₖ · rightᵢₖ."""
     if len(right) < len(left) or (len(right) == len(left) and left.size < right.size):
         left, right = right, left
-    right = weighted(shares, right)
-    right = right.sum(0, keepdims=True) if len(left) < len(right) else right
+    # XLA's CPU library would repeat a plain sum for each row of the product that follows it.
+    right = weighted_sum(shares, right)[None] if len(left) < len(right) else weighted(shares, right)
     return contract(*(x.reshape(-1, *x.shape[2:]) for x in (left, right)), precision)
 
 
@@ -170,11 +177,11 @@ def _orthogonalised(left: jax.Array, right: jax.Array) -> tuple[jax.Array, jax.A
         left, right = factors
         pivot = lax.dynamic_index_in_dim(left, index)
         # Any coefficients keep the sum, so derivatives need not pass through them.
-        overlaps = lax.stop_gradient(jnp.sum(left * pivot, axes, keepdims=True))
+        overlaps = lax.stop_gradient(lax.expand_dims(sum_over(left * pivot, axes), axes))
         square = lax.dynamic_index_in_dim(overlaps, index)
         norm = jnp.sqrt(jnp.where(square > 0, square, 1))
         unit, amounts = pivot / norm, jnp.where(ranks > index, overlaps / norm, 0)
-        gathered = jnp.sum(jnp.where(ranks == index, norm, amounts) * right, 0, keepdims=True)
+        gathered = sum_over(jnp.where(ranks == index, norm, amounts) * right, [0])[None]
         is_pivot = ranks == index
         return (
             jnp.where(is_pivot, unit, left - amounts * unit),
