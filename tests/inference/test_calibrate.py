@@ -23,6 +23,10 @@ def linear(w, x):
     return x @ w
 
 
+def with_unit_noise(w, x):
+    return w * x, 1.0
+
+
 def test_a_correlated_ensemble_reaches_the_optimum_of_a_plain_search():
     ensemble = [random_gaussian(seed, {"w": (3, 3)}, 1) for seed in range(2)]
     ensemble = [q._replace(mean={"w": 3 * Q.mean}) for q in ensemble]
@@ -67,6 +71,18 @@ def test_noise_that_depends_on_the_input_gets_a_factor_and_masked_targets_are_ig
         mask=mask,
     )
     np.testing.assert_allclose(factor, np.sqrt(np.mean(((y - X) / stddev)[mask] ** 2)), 0.01)
+
+
+@pytest.mark.parametrize(("count", "scale"), [(10, 0.7), (600, 0.7), (10, 0.01), (10, 2.0)])
+def test_the_models_own_noise_is_lowered_only_on_clear_evidence(count, scale):
+    def cost(octaves):
+        caution = 10 * np.log1p(min(octaves, 0) ** 2)
+        return count * (octaves * np.log(2) + (scale / 2**octaves) ** 2 / 2) + caution
+
+    y = np.float32(scale * (-1) ** np.arange(count))
+    fixed = vo.Gaussian(np.float32(0), np.float32(0))
+    _, factor = vo.calibrate(KEY, fixed, with_unit_noise, 0 * y, y, num_samples=1)
+    np.testing.assert_allclose(factor, 2 ** min(np.linspace(-8, 2, 2001), key=cost), 0.02)
 
 
 def test_ignored_tokens_change_nothing_and_the_model_is_traced_once():

@@ -107,6 +107,18 @@ def test_the_prior_starts_from_the_initial_weights_and_follows_the_data():
     assert_close(shown["small"], learnt["small"][0] ** -2)
 
 
+def test_a_pretrained_leaf_gets_a_narrow_prior_around_itself_and_a_zero_factor_a_usual_one():
+    weights = normal(0, 40, 5, scale=0.3)
+    params = {"old": weights, "new": weights, "shrunk": weights, "factor": jnp.zeros((5, 40))}
+    centres = {"old": weights, "new": None, "shrunk": 0 * weights, "factor": None}
+    tx = vo.auto_vogn(100, 100, augmentation_factor=1, prior_mean=centres, rank=0)
+    prior = vo.prior(tx.init(params), params)
+    assert_close(prior.mean, optax.tree.zeros_like(params) | {"old": weights})
+    spread = np.var(weights)
+    variances = {"old": 0.3 * spread, "new": 8 * spread, "shrunk": 8 * spread, "factor": 8 / 40}
+    assert_close({name: stddev[0, 0] ** 2 for name, stddev in prior.stddev.items()}, variances)
+
+
 def test_the_weights_stay_where_they_are_after_the_last_step():
     tx = vo.auto_vogn(10, 3, rank=0)
     assert_identical(replay(tx, [1.0] * 3)[0], replay(tx, [1.0] * 6)[0])

@@ -18,6 +18,10 @@ from vogn_optax._inference.predict import model_outputs
 from vogn_optax._inference.predict_loops import Loops, Posteriors, count_inputs, members
 from vogn_optax._util.trees import Tree, widen
 
+# A few residuals usually miss the rare large ones, and too little noise then costs far more than
+# too much. So a regression must gain 7 nats in all to halve its width, or the model's own noise.
+_CAUTION = 10.0
+
 
 def calibrate(
     key: Any,
@@ -35,6 +39,7 @@ def calibrate(
 
     It takes about seven predictions, and holds one draw's outputs at a time. On these data, with
     the same key and number of samples, the NLL is never worse than it was. It cannot be jitted.
+    A regression is made more confident only as far as the data clearly call for it.
 
     Calls with the same `apply_fn` and shapes share one compilation. As under `jax.jit`, that keeps
     what `apply_fn` closes over: bind arrays that change with `jax.tree_util.Partial`.
@@ -67,7 +72,7 @@ def calibrate(
         >>> round(temperature)
         3
     """
-    members(q)
+    mean = members(q)[0].mean
     labels, counted = _checked_labels(inputs, labels, mask)
     is_regression = jnp.issubdtype(labels.dtype, jnp.floating)
     run = Loops(num_samples, "log_mean", batch_size, mirrored=linearize).compile_for(apply_fn)
@@ -75,13 +80,17 @@ def calibrate(
     if is_regression:
         score = Partial(_regression_scores)
         counted = counted.reshape(len(labels), -1).max(1)
+        has_own_noise = _is_pair(jax.eval_shape(lambda p: apply_fn(p, inputs), mean))
     else:
         score = Partial(_classification_scores, int(labels[counted].max()))
 
     def nll(log_width: float, log_levels: np.ndarray) -> np.ndarray:
         evaluate = Partial(_evaluate, apply_fn, linearize, score, jnp.asarray(2.0**log_levels))
         scores = run(evaluate, key, _widened(q, 2.0**log_width), (inputs, *data))
-        return -np.asarray(scores, np.float64)[counted].mean(0)
+        values = -np.asarray(scores, np.float64)[counted].mean(0)
+        if is_regression:
+            values += (_penalty(log_width) + has_own_noise * _penalty(log_levels)) / counted.sum()
+        return values
 
     lowest, highest = -4.0, 4.0
     if is_regression:
@@ -97,6 +106,15 @@ def calibrate(
             stacklevel=2,
         )
     return _widened(q, 2.0**log_width), 2.0**log_level
+
+
+def _penalty(log_factor: float | np.ndarray) -> np.ndarray:
+    """The cost in nats of a factor below 1. It grows slowly, so data can still call for any."""
+    return _CAUTION * np.log1p(np.minimum(log_factor, 0) ** 2)
+
+
+def _is_pair(outputs: Any) -> bool:
+    return isinstance(outputs, tuple | list) and len(outputs) == 2
 
 
 def _widened(q: Posteriors, factor: float) -> Any:
@@ -145,8 +163,7 @@ def _classification_scores(
 def _regression_scores(
     outputs: Any, targets: jax.Array, counted: jax.Array, level: jax.Array
 ) -> jax.Array:
-    is_pair = isinstance(outputs, tuple | list) and len(outputs) == 2
-    means, noise = outputs if is_pair else (outputs, 1.0)
+    means, noise = outputs if _is_pair(outputs) else (outputs, 1.0)
     noise = widen(noise)
     if not isinstance(means, jax.Array) or means.shape != targets.shape:
         raise ValueError(

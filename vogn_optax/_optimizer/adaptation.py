@@ -12,26 +12,31 @@ from vogn_optax._optimizer.views import LeafState
 # Sampling raises the loss by half a nat for each determined weight, spread over ρN examples. So ρ
 # grows with the determined weights for each example: it is this multiple of their square root.
 _COLDNESS_FACTOR = 7.0
+# A precise fit needs the noise, lest it fit its errors too, so ρ falls as this power of the extent.
+_WARMING = 0.1
 _LEAST_COLDNESS, _GREATEST_COLDNESS = 1.0, 1000.0
 
 # A leaf's prior starts with this many times the variance of its initial values, before ρ cools it.
-_PRIOR_BREADTH = 6.0
-# The precision of a leaf whose first values are all the same, and so have no scale.
-_CONSTANT_LEAF_PRECISION = 10.0
+_PRIOR_BREADTH = 8.0
+# The same for a pretrained leaf, whose values are near where they should end.
+_PRETRAINED_BREADTH = 0.3
 # Unbounded, a weaker prior lets the weights grow, which weakens the prior further. A ReLU network
 # can also trade scale between its layers freely, and their precisions would drift apart for ever.
 # So the precisions move together within the first bounds, and each alone within the second.
-_COMMON_BOUNDS, _OWN_RANGE = (0.8, 4.0), 3.0
+_COMMON_BOUNDS, _OWN_RANGE = (0.8, 4.0), 4.0
 # The weight of the common precision in a leaf's own, as a share of the weight of its data.
 _POOLING = 0.3
 
 
-def first_precision(values: jax.Array) -> jax.Array:
-    """δ at ρ = 1, from the scale of the leaf's initial values."""
-    return (
-        jnp.where(_is_constant(values), _CONSTANT_LEAF_PRECISION, 1 / jnp.var(values))
-        / _PRIOR_BREADTH
-    )
+def first_precision(values: jax.Array, centre: jax.Array | None) -> jax.Array:
+    """δ at ρ = 1, from the scale of the leaf's pretrained values if any, or else of its first."""
+    # A constant has no scale. A matrix, such as LoRA's second factor, takes a usual initialiser's.
+    usual = max(values.shape) / _PRIOR_BREADTH if values.ndim > 1 else 1.0
+    new = jnp.where(_is_constant(values), usual, 1 / (_PRIOR_BREADTH * jnp.var(values)))
+    if centre is None:
+        return new
+    pretrained = 1 / (_PRETRAINED_BREADTH * jnp.var(centre.astype(values.dtype)))
+    return jnp.where(_is_constant(centre), new, pretrained)
 
 
 def first_centre(values: jax.Array) -> jax.Array:
@@ -44,12 +49,15 @@ def determined_weights(leaf: LeafState) -> jax.Array:
     return jnp.where(leaf.sampled, jnp.sum(leaf.curvature / leaf.damped_curvature), 0)
 
 
-def better_coldness(coldness: jax.Array, leaves: list[LeafState], rate: jax.Array) -> jax.Array:
+def better_coldness(
+    coldness: jax.Array, leaves: list[LeafState], extent: jax.Array, rate: jax.Array
+) -> jax.Array:
     """ρ, moved by the share `rate` of the way to its target."""
     for_each_example = coldness * sum(
         determined_weights(leaf) / leaf.settings.data_size for leaf in leaves
     )
-    moved = coldness * (_COLDNESS_FACTOR * jnp.sqrt(for_each_example) / coldness) ** rate
+    target = _COLDNESS_FACTOR * jnp.sqrt(for_each_example) * extent**-_WARMING
+    moved = coldness * (target / coldness) ** rate
     return jnp.clip(moved, _LEAST_COLDNESS, _GREATEST_COLDNESS).astype(coldness.dtype)
 
 

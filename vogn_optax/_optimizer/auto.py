@@ -10,24 +10,20 @@ import optax
 from jax import lax
 
 from vogn_optax._distributions.basis import leaf_name
-from vogn_optax._optimizer import adaptation, arguments, defaults, record
+from vogn_optax._optimizer import adaptation, arguments, defaults, record, step_size
 from vogn_optax._optimizer.algorithm import Algorithm
 from vogn_optax._optimizer.arguments import Mask
 from vogn_optax._optimizer.state import ExtendedState, State, join, read, split
 from vogn_optax._optimizer.update import Rates
-from vogn_optax._optimizer.views import StateView
 from vogn_optax._util.checks import check_number
 from vogn_optax._util.trees import Tree, by_path, widen
 
 _RANK = 16
-_MOMENTUM = 0.8
+_MOMENTUM = 0.7
+# β₂ is this over the root of the run's length.
+_FORGETTING = 0.16
 _FIRST_COLDNESS = 30.0
 _RELATIVE_DAMPING = 0.5
-# The step's length in the curvature's metric, and the bound on α, both for a momentum of 0.
-_STEP_LENGTH, _GREATEST_RATE = 0.065, 0.12
-# The length grows as this power of the weights' own squared length in that metric.
-_REACH = 0.27
-_WARM_UP = 0.05
 # ρ and the priors are adapted every few steps. Their time constants are shares of the run.
 _ADAPTATION_PERIOD = 5
 _COLDNESS_TIME, _PRIOR_TIME = 0.06, 0.05
@@ -71,7 +67,8 @@ def auto_vogn(
         initial_curvature: As for `vogn`.
         deterministic: As for `vogn`.
         rank: As for `vogn`.
-        prior_mean: As for `vogn`.
+        prior_mean: The pretrained weights, in a tree like `params` with None for what is new.
+            Their priors are narrower than those of new leaves.
 
     Returns:
         A transformation whose `update` needs `params` and `curvature=`.
@@ -92,7 +89,7 @@ def auto_vogn(
     algorithm = Algorithm(
         data_size=data_size,
         momentum=_given(momentum, _MOMENTUM),
-        curvature_rate=_given(curvature_rate, jnp.minimum(0.7 / num_steps**0.5, 0.1)),
+        curvature_rate=_given(curvature_rate, _FORGETTING / jnp.maximum(num_steps, 1) ** 0.5),
         prior_precision=_given(prior_precision, defaults.PRIOR_PRECISION),
         damping=_given(damping, 0.0),
         tempering=_given(tempering, 1.0),
@@ -111,13 +108,15 @@ def auto_vogn(
             # `optax.tree_map_params` passes no leaves, and needs one where the additions stand.
             return ExtendedState(diagonal, jnp.zeros(()))
         centres = {name: adaptation.first_centre(leaf) for name, leaf in leaves.items()}
-        additions = additions._replace(centres=centres | additions.centres)
         if prior_precision is None:
-            anchors = {name: adaptation.first_precision(leaf) for name, leaf in leaves.items()}
+            anchors = {
+                name: adaptation.first_precision(leaf, additions.centres.get(name))
+                for name, leaf in leaves.items()
+            }
             additions = additions._replace(
                 anchors=anchors, precisions=_times(anchors, record.augmentation_factor(diagonal))
             )
-        return join(diagonal, additions)
+        return join(diagonal, additions._replace(centres=centres | additions.centres))
 
     def update(
         updates: Tree, state: Any, params: Tree = None, *, curvature: Tree = None, **unused: Any
@@ -132,14 +131,14 @@ def auto_vogn(
             rate = _debiased(rate, tau, view.steps - view.skipped)
         rates = Rates(algorithm.momentum, rate, _RELATIVE_DAMPING if damping is None else None)
         direction, squared_length, state = current.step(updates, state, params, curvature, rates)
+        extent = step_size.extent(view, params)
         if learning_rate is None:
-            rate = _full_rate(view, params, squared_length, algorithm.momentum)
-            alpha = _schedule(view.steps, num_steps) * rate
+            alpha = step_size.rate(view.steps, num_steps, extent, squared_length, rates.momentum)
         else:
             alpha = arguments.at_step(learning_rate, view.steps)
         updates = jax.tree.map(lambda x: -jnp.asarray(alpha, x.dtype) * x, direction)
         return updates, _adapted(
-            state, params, num_steps, adapts_coldness=augmentation_factor is None
+            state, params, num_steps, extent, adapts_coldness=augmentation_factor is None
         )
 
     return optax.GradientTransformationExtraArgs(init, update)
@@ -156,33 +155,8 @@ def _debiased(rate: chex.Numeric, tempering: chex.Numeric, taken: jax.Array) -> 
     return jnp.where(tempering > 0, jnp.minimum(debiased, 1) / tempering, rate)
 
 
-def _schedule(step: jax.Array, num_steps: chex.Numeric) -> jax.Array:
-    """A linear warm-up, and a linear decay to 0."""
-    warm_up = jnp.minimum((step + 1) / (_WARM_UP * num_steps), 1)
-    return warm_up * jnp.maximum(1 - step / num_steps, 0)
-
-
-def _full_rate(
-    view: StateView, params: Tree, squared_length: jax.Array, momentum: chex.Numeric
-) -> jax.Array:
-    """The α that gives the step its set length.
-
-    A precise fit, as in regression, puts the solution further away, and needs longer steps.
-    """
-    means = by_path(params)
-    extent = sum(
-        leaf.curvature.mean() * jnp.sum(widen(means[path]) ** 2)
-        for path, leaf in view.leaves.items()
-        if leaf.curvature.size
-    )
-    length = _STEP_LENGTH * (1 + extent) ** _REACH
-    # Momentum adds up 1 / (1 − β₁) gradients, and this keeps their joint effect the same.
-    share = 1 - momentum
-    return jnp.minimum(length * jnp.sqrt(share / squared_length), _GREATEST_RATE * share)
-
-
 def _adapted(
-    state: State, params: Tree, num_steps: chex.Numeric, *, adapts_coldness: bool
+    state: State, params: Tree, num_steps: chex.Numeric, extent: jax.Array, *, adapts_coldness: bool
 ) -> State:
     """The state with ρ and the learnt precisions moved on, at every few steps."""
     view, means, (diagonal, additions) = read(state), by_path(params), split(state)
@@ -198,7 +172,7 @@ def _adapted(
         moved = coldness
         if adapts_coldness:
             moved = adaptation.better_coldness(
-                coldness, list(view.leaves.values()), rate(_COLDNESS_TIME)
+                coldness, list(view.leaves.values()), extent, rate(_COLDNESS_TIME)
             )
         if not additions.anchors:
             return moved, precisions
