@@ -42,7 +42,7 @@ def measure(
 def signature(problem: str, method: str, split: str) -> list[float]:
     # On so few features a refresh amplifies rounding, so the shared signature covers that part.
     refresh = [] if method == "adam" else signatures.of_method("rank2")
-    return _signature_of_method(method) + refresh + signatures.of_calibrate()
+    return _signature_of_method(method) + refresh + signatures.of_calibrate() + _of_noise()
 
 
 @functools.cache
@@ -54,12 +54,21 @@ def _signature_of_method(method: str) -> list[float]:
     return signatures.rounded(np.array(fitting.predictor(2)(_KEY, q, apply_fn, x[:1])))
 
 
+@functools.cache
+def _of_noise() -> list[float]:
+    """What `calibrate` finds for a regression whose width and noise are both too large."""
+    x = signatures.EXAMPLES.x[:, 0, 0, 0]
+    q = vo.Gaussian(np.float32(1), np.float32(1))
+    q, factor = vo.calibrate(_KEY, q, lambda w, x: (w * x, 1.0), x, np.sin(x), num_samples=8)
+    return signatures.rounded([q.stddev, factor])
+
+
 def _run(
     task: Task, parts: Parts, method: str, settings: Settings, seed: int, split: str
 ) -> Scores:
     q, apply_fn = fitting.train(task, method, settings, seed, parts.train)
     is_regression = isinstance(task.model, Regressor)
-    samples = 1 if method == "adam" else 100 if is_regression else 16
+    samples = 1 if method == "adam" else 100 if is_regression else 32
     if not all(np.isfinite(leaf).all() for leaf in jax.tree.leaves(q)):
         return {"nll": float("inf")}
     with warnings.catch_warnings(action="ignore"):  # A poor trial's temperature hits its limit.

@@ -31,8 +31,8 @@ _POOLING = 0.3
 def first_precision(values: jax.Array, centre: jax.Array | None) -> jax.Array:
     """δ at ρ = 1, from the scale of the leaf's pretrained values if any, or else of its first."""
     # A constant has no scale. A matrix, such as LoRA's second factor, takes a usual initialiser's.
-    usual = max(values.shape) / _PRIOR_BREADTH if values.ndim > 1 else 1.0
-    new = jnp.where(_is_constant(values), usual, 1 / (_PRIOR_BREADTH * jnp.var(values)))
+    usual = 1 / max(*values.shape, 1) if values.ndim > 1 else 1.0
+    new = 1 / (_PRIOR_BREADTH * jnp.where(_is_constant(values), usual, jnp.var(values)))
     if centre is None:
         return new
     pretrained = 1 / (_PRETRAINED_BREADTH * jnp.var(centre.astype(values.dtype)))
