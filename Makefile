@@ -2,9 +2,11 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 INSTALL := $(BIN)/python -m pip install --quiet --no-compile --editable
-NOTEBOOKS := $(wildcard notebooks/*.ipynb)
+# This one downloads a model and needs a data file, so it runs only when it is named.
+PRETRAINED := notebooks/8_a_pretrained_classifier_that_declines.ipynb
+NOTEBOOKS := $(filter-out $(PRETRAINED),$(wildcard notebooks/*.ipynb))
 
-.PHONY: demo test lint docs notebooks refresh-notebooks install-all $(NOTEBOOKS)
+.PHONY: demo test lint docs notebooks refresh-notebooks install-all $(NOTEBOOKS) $(PRETRAINED)
 
 demo: $(VENV)/installed-plot
 	$(BIN)/vogn-optax $(FLAGS)
@@ -26,7 +28,8 @@ notebooks: $(NOTEBOOKS)
 refresh-notebooks: EXECUTE_FLAGS = --inplace
 refresh-notebooks: notebooks
 
-$(NOTEBOOKS): $(VENV)/installed-docs
+$(PRETRAINED): $(VENV)/installed-pretrained
+$(NOTEBOOKS) $(PRETRAINED): $(VENV)/installed-docs
 	PATH="$(abspath $(BIN)):$$PATH" $(BIN)/jupyter-execute --timeout 300 $(EXECUTE_FLAGS) $@
 
 $(BIN)/python:
