@@ -7,6 +7,7 @@ from pathlib import Path
 
 import jax
 import numpy as np
+from scipy.spatial.distance import cdist
 
 import vogn_optax as vo
 from benchmarks import signatures
@@ -42,7 +43,10 @@ def measure(
 def signature(problem: str, method: str, split: str) -> list[float]:
     # On so few features a refresh amplifies rounding, so the shared signature covers that part.
     refresh = [] if method == "adam" else signatures.of_method("rank2")
-    return _signature_of_method(method) + refresh + signatures.of_calibrate() + _of_noise()
+    numbers = _signature_of_method(method) + refresh + signatures.of_calibrate() + _of_noise()
+    if split == "active":
+        numbers += _least_covered(signatures.EXAMPLES.x.reshape(8, -1), 2, 3).tolist()
+    return numbers
 
 
 @functools.cache
@@ -93,7 +97,7 @@ def _regression_scores(means: jax.Array, noise: jax.Array, y: jax.Array, unit: f
 
 
 def _active_learning(task: Task, parts: Parts, seed: int) -> Scores:
-    """The test RMSE after the last round, with random labels and with the most informative."""
+    """The test RMSE after the last round, with random labels and with chosen ones."""
     task, predict, errors = task._replace(steps=_STEPS_A_ROUND), fitting.predictor(100), {}
     for name, first in (("random", _LAST_LABELS), ("active", _FIRST_LABELS)):
         # The pool is kept in the order of labelling, and starts in a random one.
@@ -101,7 +105,7 @@ def _active_learning(task: Task, parts: Parts, seed: int) -> Scores:
         for size in range(first, _LAST_LABELS + 1, _LABELS_A_ROUND):
             q, apply_fn = fitting.train(task, "auto", {}, seed, pool, size)
             draws = np.asarray(predict(_KEY, q, apply_fn, pool.x)[0])
-            chosen = size + _most_informative(draws[:, size:], _LABELS_A_ROUND)
+            chosen = _least_covered(draws, size, _LABELS_A_ROUND)
             labelled = np.concatenate([np.arange(size), chosen])
             pool = pool.take(
                 np.concatenate([labelled, np.setdiff1d(np.arange(len(pool.y)), labelled)])
@@ -111,14 +115,16 @@ def _active_learning(task: Task, parts: Parts, seed: int) -> Scores:
     return errors
 
 
-def _most_informative(draws: np.ndarray, count: int) -> np.ndarray:
-    """Greedily, the inputs whose labels would most lower the variance over the whole pool."""
-    covariance, chosen = np.cov(draws.T), []
-    noise = np.diag(covariance).mean()
+def _least_covered(draws: np.ndarray, labelled: int, count: int) -> np.ndarray:
+    """The next inputs to label, after the first `labelled`: LCMD of Holzmüller et al. (2023).
+
+    Two inputs are close if the draws move their predictions alike. Each input joins the nearest
+    labelled one, and the farthest member of the most spread-out group is labelled next.
+    """
+    deviations = (draws - draws.mean(0)).T
+    distances, centres = cdist(deviations, deviations, "sqeuclidean"), list(range(labelled))
     for _ in range(count):
-        variances = np.diag(covariance) + noise
-        gains = (covariance**2).sum(0) / variances
-        gains[chosen] = -np.inf
-        chosen.append(best := int(gains.argmax()))
-        covariance = covariance - np.outer(covariance[best], covariance[best]) / variances[best]
-    return np.array(chosen)
+        groups, gaps = distances[:, centres].argmin(1), distances[:, centres].min(1)
+        widest = np.bincount(groups, gaps).argmax()
+        centres.append(int(np.where(groups == widest, gaps, -1).argmax()))
+    return np.array(centres[labelled:])
