@@ -72,6 +72,8 @@ def test_the_average_of_a_hundred_million_logits_fits_in_two_gibibytes(batch_siz
     used = jax.jit(predict).lower(KEY, vo.Gaussian(weights, weights), x).compile().memory_analysis()
     total = used.temp_size_in_bytes + used.output_size_in_bytes + used.argument_size_in_bytes
     assert total < 2 * 2**30
+    # In batches, the sum is the only array of the outputs' size.
+    assert batch_size is None or total < 1.2 * used.output_size_in_bytes
 
 
 @pytest.mark.parametrize(

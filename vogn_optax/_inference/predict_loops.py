@@ -112,20 +112,39 @@ class Loops:
         first: jax.Array,
         count: int,
     ) -> Tree:
-        def one(index: jax.Array) -> Tree:
-            params = self._draw(key, q, index) if self.num_samples else q.mean
-            return _in_batches(
-                lambda *part: evaluate(params, q.mean, *part), inputs, self.batch_size
-            )
+        size = self.batch_size
+        rows = count_inputs(inputs) if size else 0
+        is_whole = size is None or size >= rows
+
+        def draw(index: jax.Array) -> Tree:
+            return self._draw(key, q, index) if self.num_samples else q.mean
+
+        # The loops reuse the trace that gives the shapes.
+        @jax.jit
+        def outputs(params: Tree, start: jax.Array) -> Tree:
+            found = evaluate(params, q.mean, *(inputs if is_whole else _rows(inputs, start, size)))
+            if self.reduce == "stack":
+                return found
+            # Dividing the sum instead would take a second array of its size.
+            return self._divided(jax.tree.map(widen, found), count)
+
+        shapes = outputs.eval_shape(jax.eval_shape(draw, first), jnp.int32(0))
+        if not is_whole:
+            _check_rows(shapes, size)
+        nothing = -jnp.inf if self.reduce == "log_mean" else 0
+        empty = functools.partial(_filled, shapes, nothing, None if is_whole else rows)
+        add = (lambda _, new: new) if self.reduce == "stack" else self._sum
+
+        def added(total: Tree, index: jax.Array) -> Tree:
+            part = functools.partial(outputs, draw(index))
+            if is_whole:
+                return add(total, part(jnp.int32(0)))
+            return _added_in_batches(add, total, part, rows, size)
 
         indices = first + jnp.arange(count, dtype=jnp.int32)
         if self.reduce == "stack":
-            return lax.map(one, indices)
-        # The loop reuses the trace that gives the shapes.
-        term = jax.jit(lambda index: jax.tree.map(widen, one(index)))
-        nothing = _filled(term.eval_shape(first), 0 if self.reduce == "mean" else -jnp.inf)
-        total, _ = lax.scan(lambda total, i: (self._sum(total, term(i)), None), nothing, indices)
-        return self._divided(total, count)
+            return lax.map(lambda index: added(None if is_whole else empty(), index), indices)
+        return lax.scan(lambda total, index: (added(total, index), None), empty(), indices)[0]
 
     def _draw(self, key: jax.Array, q: Distribution, index: jax.Array) -> Tree:
         if not self.mirrored:
@@ -168,35 +187,46 @@ def count_inputs(inputs: Tree) -> int:
     return lengths.pop()[0]
 
 
-def _in_batches(fn: Callable[..., Tree], inputs: Tree, size: int | None) -> Tree:
-    """`fn(*inputs)`, computed `size` inputs at a time."""
-    if size is None or size >= (count := count_inputs(inputs)):
-        return fn(*inputs)
+def _rows(tree: Tree, start: jax.Array, size: Any) -> Tree:
+    return jax.tree.map(
+        lambda x: lax.dynamic_slice_in_dim(x, start, size) if is_array(x) else x, tree
+    )
 
-    @jax.jit
-    def part(start: jax.Array) -> Tree:
-        def cut(leaf: Any) -> Any:
-            return lax.dynamic_slice_in_dim(leaf, start, size) if is_array(leaf) else leaf
 
-        return fn(*jax.tree.map(cut, inputs))
-
-    def store(whole: Tree, start: jax.Array) -> tuple[Tree, None]:
-        write = functools.partial(lax.dynamic_update_slice_in_dim, start_index=start, axis=0)
-        return jax.tree.map(write, whole, part(start)), None
-
-    shapes = part.eval_shape(jnp.int32(0))
+def _check_rows(shapes: Tree, size: Any) -> None:
     for path, leaf in by_path(shapes).items():
         if leaf.shape[:1] != (size,):
             raise ValueError(
                 f"With batch_size, every output needs a row for each input, but the output "
                 f"{describe(path)} has shape {leaf.shape} for {size} inputs. Broadcast it."
             )
-    # The last batch overlaps the one before it, so that all have one shape and none is padded.
-    starts = jnp.minimum(jnp.arange(0, count, size, dtype=jnp.int32), count - size)
-    return lax.scan(store, _filled(shapes, 0, rows=count), starts)[0]
 
 
-def _filled(shapes: Tree, value: float, rows: int | None = None) -> Tree:
+def _added_in_batches(
+    add: Callable[[Tree, Tree], Tree],
+    total: Tree,
+    part: Callable[[jax.Array], Tree],
+    rows: int,
+    size: Any,
+) -> Tree:
+    """`total` with `part(start)` added to each `size` of its rows, in place."""
+
+    def store(total: Tree, done: jax.Array) -> tuple[Tree, None]:
+        # The last batch overlaps the one before it, so that all have one shape and none is padded.
+        start = jnp.minimum(done, rows - size)
+        is_new = start + jnp.arange(size, dtype=jnp.int32) >= done
+
+        def write(whole: jax.Array, old: jax.Array, new: jax.Array) -> jax.Array:
+            new = jnp.where(lax.expand_dims(is_new, range(1, new.ndim)), new, old)
+            return lax.dynamic_update_slice_in_dim(whole, new, start, 0)
+
+        before = _rows(total, start, size)
+        return jax.tree.map(write, total, before, add(before, part(start))), None
+
+    return lax.scan(store, total, jnp.arange(0, rows, size, dtype=jnp.int32))[0]
+
+
+def _filled(shapes: Tree, value: float, rows: int | None) -> Tree:
     """Arrays of the types in `shapes`, to start a loop with. `rows` replaces their first length."""
 
     def fill(kind: jax.ShapeDtypeStruct) -> jax.Array:
