@@ -81,10 +81,11 @@ def test_importing_loads_no_heavy_library():
     assert subprocess.check_output([sys.executable, "-c", code], text=True).strip() == "set()"
 
 
-def test_a_framework_that_loads_inside_a_step_does_not_make_it_compile_twice():
-    step = "jax.jit(lambda: print(vogn_optax.linen.__name__))"
-    code = f"import jax, vogn_optax; step = {step}; step(); step()"
-    assert subprocess.check_output([sys.executable, "-c", code], text=True) == "vogn_optax.linen\n"
+def test_linen_loads_without_nnx_and_inside_a_step_without_a_second_trace():
+    step = "jax.jit(lambda: print(vogn_optax.linen.__name__, 'flax.nnx' in sys.modules))"
+    code = f"import sys, jax, vogn_optax; step = {step}; step(); step()"
+    printed = subprocess.check_output([sys.executable, "-c", code], text=True)
+    assert printed == "vogn_optax.linen False\n"
 
 
 def test_the_public_names():

@@ -3,11 +3,11 @@
 import contextlib
 import functools
 import inspect
+import sys
 from collections.abc import Callable, Iterator, Set
 from typing import Any
 
 import flax.linen as nn
-from flax import nnx
 
 from vogn_optax._util.devices import axis_tuple
 from vogn_optax._util.trace_mode import TRACE_MODE
@@ -37,13 +37,14 @@ def batch_norm_over(axes: tuple[Any, ...], *nnx_copies: Any) -> Iterator[None]:
         if context.method_name == "__call__" and isinstance(module, nn.BatchNorm):
             _refuse_mask(kwargs)
             changes["axis_name"] = _joined_axes(module, axes)
-        elif context.method_name == "__call__" and isinstance(module, nnx.bridge.ToLinen):
+        elif context.method_name == "__call__" and _wraps_nnx(module):
             build = module.nnx_class
             changes["nnx_class"] = lambda *a, **k: _with_axes(build(*a, **k), axes)
         with _replaced_fields(module, changes):
             return call(*args, **kwargs)
 
-    _with_axes(nnx_copies, axes)
+    if nnx_copies:
+        _with_axes(nnx_copies, axes)
     with TRACE_MODE(axes), nn.intercept_methods(intercept):
         yield
 
@@ -67,7 +68,7 @@ def evaluation_mode(*nnx_copies: Any) -> Iterator[None]:
             else:
                 bound.arguments[flags[0]] = True
                 args, kwargs = bound.args, bound.kwargs
-        elif context.method_name == "__call__" and isinstance(module, nnx.bridge.ToLinen):
+        elif context.method_name == "__call__" and _wraps_nnx(module):
             build = module.nnx_class
             changes["nnx_class"] = lambda *a, **k: _evaluating(build(*a, **k))
         with _replaced_fields(module, changes):
@@ -96,12 +97,20 @@ def _replaced_fields(module: nn.Module, changes: dict[str, Any]) -> Iterator[Non
         vars(module).update(originals)
 
 
-def _evaluating(model: nnx.Module) -> nnx.Module:
+def _wraps_nnx(module: nn.Module) -> bool:
+    # NNX is slow to load and reads JAX's internals, so it can fail where linen works.
+    nnx = sys.modules.get("flax.nnx")
+    return nnx is not None and isinstance(module, nnx.bridge.ToLinen)
+
+
+def _evaluating(model: Any) -> Any:
     model.eval()
     return model
 
 
 def _with_axes(node: Any, axes: tuple[Any, ...]) -> Any:
+    from flax import nnx
+
     norms: list[Any] = [part for _, part in nnx.iter_graph(node) if isinstance(part, nnx.BatchNorm)]
     for norm in norms:
         norm.axis_name = _joined_axes(norm, axes)
