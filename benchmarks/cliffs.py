@@ -21,7 +21,7 @@ from jax import lax
 
 import vogn_optax as vo
 
-N, VOCABULARY, ROUNDS = 1024, 32_000, 3
+N, VOCABULARY, ROUNDS = 1024, 32_000, 5
 
 
 class Case(NamedTuple):

@@ -23,9 +23,12 @@ def main() -> None:
     workloads = TIMED | COMPILED_ONLY
     parser = argparse.ArgumentParser(prog="python -m benchmarks.speed", description=__doc__)
     parser.add_argument("--models", nargs="+", choices=workloads, default=list(workloads))
-    parser.add_argument("--seconds", type=float, default=20, help="of timing for each model")
+    parser.add_argument("--seconds", type=float, default=10, help="of timing for each model")
+    parser.add_argument("--evon", action="store_true", help="also time EVON, which needs blrax")
     options = parser.parse_args()
-    names = [name for name in LABELS if name != "evon" or importlib.util.find_spec("blrax")]
+    if options.evon and not importlib.util.find_spec("blrax"):
+        parser.error("--evon needs blrax: see 'Measuring again' in docs/results.md.")
+    names = [name for name in LABELS if name != "evon" or options.evon]
     columns = [f"{what}: {LABELS[n]}" for what in ("time", "memory", "compiling") for n in names]
     print(header(["model, batch", "Adam, ms", *columns]))
     for model in options.models:

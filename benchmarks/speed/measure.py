@@ -10,6 +10,8 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 
+# Loaded here, so that no compile time includes the import.
+import vogn_optax.linen  # noqa: F401
 from benchmarks.methods import METHODS, Method, State
 from benchmarks.speed.models import Workload
 from vogn_optax._optimizer.directions import REFRESH_PERIOD
