@@ -40,14 +40,13 @@ class Ivon(_FineTuning, methods.Ivon):
 
 
 class Auto(_FineTuning, methods.Vogn):
-    """`auto_vogn`, with the prior centred on whatever is pretrained."""
+    """`auto_vogn`, with the prior centred on where all but the head start."""
 
     def optimizer(self, prior_mean: Tree = None) -> optax.GradientTransformation:
         return vo.auto_vogn(self.data_size, self.steps, prior_mean=prior_mean)
 
     def init(self, params: Tree, statistics: Tree, prior: Tree) -> State:
-        pretrained = None if statistics else params | {"head": None}
-        return State(params, statistics, self.optimizer(pretrained).init(params))
+        return State(params, statistics, self.optimizer(params | {"head": None}).init(params))
 
 
 class Diagonal(_FineTuning, methods.Vogn):

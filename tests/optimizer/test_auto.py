@@ -115,8 +115,17 @@ def test_a_pretrained_leaf_gets_a_narrow_prior_around_itself_and_a_zero_factor_a
     prior = vo.prior(tx.init(params), params)
     assert_close(prior.mean, optax.tree.zeros_like(params) | {"old": weights})
     spread = np.var(weights)
-    variances = {"old": 0.3 * spread, "new": 8 * spread, "shrunk": 8 * spread, "factor": 8 / 40}
+    variances = {"old": 0.3 * spread, "new": 30 * spread, "shrunk": 30 * spread, "factor": 8 / 40}
     assert_close({name: stddev[0, 0] ** 2 for name, stddev in prior.stddev.items()}, variances)
+
+
+def test_a_constant_prior_mean_does_not_count_as_fine_tuning():
+    weights = normal(0, 40, 5, scale=0.3)
+    params = {"centred": weights, "new": weights}
+    centres = {"centred": jnp.ones_like(weights), "new": None}
+    tx = vo.auto_vogn(100, 100, augmentation_factor=1, prior_mean=centres, rank=0)
+    for stddev in vo.prior(tx.init(params), params).stddev.values():
+        assert_close(stddev[0, 0] ** 2, 8 * np.var(weights))
 
 
 def test_the_weights_stay_where_they_are_after_the_last_step():

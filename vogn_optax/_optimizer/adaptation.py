@@ -18,8 +18,9 @@ _LEAST_COLDNESS, _GREATEST_COLDNESS = 1.0, 1000.0
 
 # A leaf's prior starts with this many times the variance of its initial values, before ρ cools it.
 _PRIOR_BREADTH = 8.0
-# The same for a pretrained leaf, whose values are near where they should end.
-_PRETRAINED_BREADTH = 0.3
+# The same for a pretrained leaf, whose values are near where they should end, and for a new leaf
+# beside such leaves, which has to supply the logits' whole scale.
+_PRETRAINED_BREADTH, _HEAD_BREADTH = 0.3, 30.0
 # Unbounded, a weaker prior lets the weights grow, which weakens the prior further. A ReLU network
 # can also trade scale between its layers freely, and their precisions would drift apart for ever.
 # So the precisions move together within the first bounds, and each alone within the second.
@@ -28,15 +29,25 @@ _COMMON_BOUNDS, _OWN_RANGE = (0.8, 4.0), 4.0
 _POOLING = 0.3
 
 
-def first_precision(values: jax.Array, centre: jax.Array | None) -> jax.Array:
-    """δ at ρ = 1, from the scale of the leaf's pretrained values if any, or else of its first."""
-    # A constant has no scale. A matrix, such as LoRA's second factor, takes a usual initialiser's.
-    usual = 1 / max(*values.shape, 1) if values.ndim > 1 else 1.0
-    new = 1 / (_PRIOR_BREADTH * jnp.where(_is_constant(values), usual, jnp.var(values)))
-    if centre is None:
-        return new
-    pretrained = 1 / (_PRETRAINED_BREADTH * jnp.var(centre.astype(values.dtype)))
-    return jnp.where(_is_constant(centre), new, pretrained)
+def first_precisions(
+    leaves: dict[str, jax.Array], centres: dict[str, jax.Array]
+) -> dict[str, jax.Array]:
+    """Each δ at ρ = 1, from the scale of the leaf's pretrained values if any, or of its first."""
+    is_pretrained = {name: ~_is_constant(centre) for name, centre in centres.items()}
+    is_fine_tuning = jnp.any(jnp.array(list(is_pretrained.values()), bool))
+    breadth = jnp.where(is_fine_tuning, _HEAD_BREADTH, _PRIOR_BREADTH)
+    precisions = {}
+    for name, values in leaves.items():
+        # A constant has no scale. A matrix, such as LoRA's second factor, takes an initialiser's.
+        usual = 1 / max(*values.shape, 1) if values.ndim > 1 else 1.0
+        variance = jnp.where(
+            _is_constant(values), _PRIOR_BREADTH * usual, breadth * jnp.var(values)
+        )
+        if name in centres:
+            narrow = _PRETRAINED_BREADTH * jnp.var(centres[name].astype(values.dtype))
+            variance = jnp.where(is_pretrained[name], narrow, variance)
+        precisions[name] = (1 / variance).astype(values.dtype)
+    return precisions
 
 
 def first_centre(values: jax.Array) -> jax.Array:

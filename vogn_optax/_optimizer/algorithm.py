@@ -68,7 +68,7 @@ class Algorithm:
         if not jax.tree.leaves(params):
             # `optax.tree_map_params` passes no leaves, and needs one where the additions stand.
             return ExtendedState(diagonal, jnp.zeros(()))
-        bases = _first_bases(params, flags, rank)
+        bases = first_bases(params, flags, rank)
         precisions = arguments.leaf_precisions(self.prior_precision, params)
         additions = Additions(
             bases=bases,
@@ -108,7 +108,7 @@ class Algorithm:
         return join(record.with_arguments(diagonal, current), additions)
 
 
-def _first_bases(params: Tree, deterministic: list[Any] | None, rank: int) -> Bases:
+def first_bases(params: Tree, deterministic: list[Any] | None, rank: int) -> Bases:
     """Identities for the leaves that are worth rotating."""
     leaves = by_path(params)
     total = sum(map(jnp.size, leaves.values()))

@@ -68,7 +68,8 @@ def auto_vogn(
         deterministic: As for `vogn`.
         rank: As for `vogn`.
         prior_mean: The pretrained weights, in a tree like `params` with None for what is new.
-            Their priors are narrower than those of new leaves.
+            For LoRA they are the adapters' first values. Pretrained leaves get narrow priors, and
+            new ones broad priors.
 
     Returns:
         A transformation whose `update` needs `params` and `curvature=`.
@@ -109,10 +110,7 @@ def auto_vogn(
             return ExtendedState(diagonal, jnp.zeros(()))
         centres = {name: adaptation.first_centre(leaf) for name, leaf in leaves.items()}
         if prior_precision is None:
-            anchors = {
-                name: adaptation.first_precision(leaf, additions.centres.get(name))
-                for name, leaf in leaves.items()
-            }
+            anchors = adaptation.first_precisions(leaves, additions.centres)
             additions = additions._replace(
                 anchors=anchors, precisions=_times(anchors, record.augmentation_factor(diagonal))
             )

@@ -19,7 +19,7 @@ from vogn_optax._inference.laplace.evidence import best_precisions
 from vogn_optax._inference.laplace.passes import Leaves, Problem, named_leaves
 from vogn_optax._moments.inputs import Loss
 from vogn_optax._optimizer import arguments
-from vogn_optax._optimizer.algorithm import _first_bases
+from vogn_optax._optimizer.algorithm import first_bases
 from vogn_optax._optimizer.arguments import Mask
 from vogn_optax._util.checks import check_count, check_number, typed_key
 from vogn_optax._util.trees import Tree, check_real, unflatten_like, wide_zeros
@@ -105,7 +105,7 @@ def laplace(
         tuple(covered),
         microbatch_size,
     )
-    room = _first_bases(unflatten_like(params, map(covered.get, leaves)), None, rank)
+    room = first_bases(unflatten_like(params, map(covered.get, leaves)), None, rank)
     with tqdm(batches, desc="laplace", unit="batch", disable=not progress) as counted:
         stream = weighted_batches(counted, weights, params)
         held = list(itertools.islice(stream, _HELD_BATCHES))
