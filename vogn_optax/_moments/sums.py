@@ -7,6 +7,7 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
+from vogn_optax._util.devices import mesh_of, partitioned_ways
 from vogn_optax._util.fusion import on_each_platform
 from vogn_optax._util.trees import wide_dtype
 
@@ -41,7 +42,10 @@ def _weighted_sum(shares: jax.Array, stacked: jax.Array, is_cpu: bool) -> jax.Ar
     shares, stacked = shares.astype(dtype), stacked.astype(dtype)
     if not is_cpu or stacked.size <= _FEW_COLUMNS * len(shares):
         return jnp.sum(lax.expand_dims(shares, range(1, stacked.ndim)) * stacked, axis=0)
-    # On CPU that reduction is up to forty times slower than either form below.
+    # On CPU that reduction is up to forty times slower than the forms below.
+    if partitioned_ways(mesh_of((shares, stacked))) > 1:
+        # The other two would send single rows, or the sum twice, between the devices.
+        return jnp.tensordot(shares, stacked, 1, precision="highest")
     if len(shares) <= _FEW_ROWS:
         return functools.reduce(jnp.add, (shares[i] * stacked[i] for i in range(len(shares))))
     # Two rows make it a library call; XLA compiles every matrix-vector product on its own.
