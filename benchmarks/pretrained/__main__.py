@@ -22,7 +22,7 @@ _NAMES = {
 }
 # These two take longest, and are run on the adapters alone.
 _LORA_ONLY = ("dropout", "ivon")
-_COLUMNS = {"accuracy": 2, "nll": 3, "ece": 3, "auroc": 3}
+_COLUMNS = {"accuracy": 2, "nll": 3, "ece": 3, "auroc": 3, "information": 3}
 
 
 def trials(problem: str, method: str) -> list[Settings]:
@@ -44,7 +44,10 @@ def trials(problem: str, method: str) -> list[Settings]:
 
 def rows(runner: Runner, problem: str, method: str) -> Iterator[list[str]]:
     def row(name: str, runs: list[Scores]) -> list[str]:
-        cells = (tables.spread([run[c] for run in runs], digits) for c, digits in _COLUMNS.items())
+        cells = (
+            tables.spread([run[column] for run in runs], digits) if column in runs[0] else ""
+            for column, digits in _COLUMNS.items()
+        )
         return [problem, name, *cells, tables.settings_cell(settings)]
 
     settings, tuned = {}, "adamw" if method == "laplace" else method
@@ -86,7 +89,8 @@ def main() -> None:
         if problem == "LoRA" or method not in _LORA_ONLY
         for row in rows(runner, problem, method)
     ]
-    names = ["trained", "method", "accuracy %", "NLL", "ECE", "AUROC", "settings"]
+    aurocs = ["AUROC, entropy", "AUROC, information"]
+    names = ["trained", "method", "accuracy %", "NLL", "ECE", *aurocs, "settings"]
     print(tables.table(names, found), end="\n\n", flush=True)
     if options.seconds:
         print(timing.table(options.seconds))

@@ -20,7 +20,7 @@ from benchmarks.scores import fit_temperature, score
 from benchmarks.training import Fit, Protocol
 
 MODELS = {"LoRA": task.Classifier(task.LORA_RANK), "full": task.Classifier(0)}
-BATCH_SIZE, EPOCHS, SAMPLES = 32, 4, 8
+BATCH_SIZE, EPOCHS, SAMPLES = 32, 4, 16
 _PREDICTION_BATCH = 125
 _KEY = jax.random.key(0)
 
@@ -44,11 +44,13 @@ def measure(
         if method == "laplace":
             q, epochs = after_the_fact(fit, seed, train)
             logits = calibrated(fit, q, validation, x, linearize=True)
-            runs.append(score(logits, test.y) | {"epochs": round(epochs, 2)})
+            # Before calibration this posterior is far too wide for its disagreement to be of use.
+            runs.append(scores_of(logits, logits, test.y) | {"epochs": round(epochs, 2)})
             continue
         if method == "auto":
             q = jax.jit(methods.Auto.posterior)(fit.method, fit.state)
-            runs.append(score(calibrated(fit, q, validation, x), test.y))
+            as_trained = training.predict(fit, x, SAMPLES)
+            runs.append(scores_of(calibrated(fit, q, validation, x), as_trained, test.y))
             continue
         held_out = training.predict(fit, validation.x, SAMPLES)
         temperature = fit_temperature(held_out, validation.y)
@@ -56,13 +58,22 @@ def measure(
             runs.append(score(held_out / temperature, validation.y))
             continue
         logits = training.predict(fit, x, SAMPLES)
-        runs.append(score(logits / temperature, test.y))
+        runs.append(scores_of(logits / temperature, logits, test.y))
         members.append((held_out, logits))
     if method != "adamw" or not members:
         return {"runs": runs}
     held_out, logits = (np.concatenate(part) for part in zip(*members, strict=True))
-    ensemble = score(logits / fit_temperature(held_out, validation.y), test.y)
+    ensemble = scores_of(logits / fit_temperature(held_out, validation.y), logits, test.y)
     return {"runs": runs, "ensemble": ensemble}
+
+
+def scores_of(logits: np.ndarray, as_trained: np.ndarray, labels: np.ndarray) -> Scores:
+    """The scores of `logits`, and the AUROC of the mutual information among several draws."""
+    if len(as_trained) == 1:
+        return score(logits, labels)
+    doubt, size = vo.metrics.entropy(as_trained).epistemic, len(labels)
+    auroc = float(vo.metrics.auroc(doubt[:size], doubt[size:]))
+    return score(logits, labels) | {"information": round(auroc, 5)}
 
 
 def signature(problem: str, method: str, split: str) -> list[float]:

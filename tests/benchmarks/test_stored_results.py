@@ -6,6 +6,7 @@ import pytest
 
 from benchmarks import demo
 from benchmarks.__main__ import runner
+from benchmarks.pretrained import measure as pretrained
 from benchmarks.runner import RESULTS, read, same_signature
 from benchmarks.untuned import measure as untuned
 
@@ -25,10 +26,12 @@ def test_stored_runs_have_the_signature_of_todays_code(study):
     )
 
 
-def test_the_untuned_runs_and_the_demo_have_the_signature_of_todays_code():
-    for name, signature in (("untuned", untuned.signature), ("demo", demo.signature)):
-        rows = read(RESULTS / f"{name}.jsonl")
-        assert rows
-        for row in rows:
-            current = signature(*(row["run"][key] for key in ("problem", "method", "split")))
-            assert same_signature(row["signature"], current), f"Run benchmarks.{name} again."
+@pytest.mark.parametrize(
+    ("name", "study"), [("untuned", untuned), ("pretrained", pretrained), ("demo", demo)]
+)
+def test_the_other_studies_have_the_signature_of_todays_code(name, study):
+    rows = read(RESULTS / f"{name}.jsonl")
+    assert rows
+    for row in rows:
+        current = study.signature(*(row["run"][key] for key in ("problem", "method", "split")))
+        assert same_signature(row["signature"], current), f"Run benchmarks.{name} again."
