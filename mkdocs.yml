@@ -10,6 +10,7 @@ nav:
   - tuning.md
   - optax.md
   - frameworks.md
+  - pretrained.md
   - large-models.md
   - prediction.md
   - laplace.md
