@@ -20,8 +20,8 @@ _NAMES = {
     "auto": "`auto_vogn`",
     "laplace": "AdamW, then `laplace`",
 }
-# These two take longest, and are run on the adapters alone.
-_LORA_ONLY = ("dropout", "ivon")
+# These take longest, and are run on the adapters alone.
+_LORA_ONLY = ("dropout", "ivon", "laplace")
 _COLUMNS = {"accuracy": 2, "nll": 3, "ece": 3, "auroc": 3, "information": 3}
 
 
