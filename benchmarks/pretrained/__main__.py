@@ -55,8 +55,12 @@ def rows(runner: Runner, problem: str, method: str) -> Iterator[list[str]]:
         settings = runner.choose(
             problem, tuned, trials(problem, tuned), lambda scores: scores["runs"][0]["nll"]
         )
-    seeds = ENSEMBLE_SEEDS if method == "adamw" else TEST_SEEDS
-    scores = runner.scores(problem, method, settings, seeds, "test")
+    if method == "adamw":
+        scores = runner.scores(problem, method, settings, ENSEMBLE_SEEDS, "test")
+    else:
+        # A seed takes up to a quarter of an hour, so each is stored by itself.
+        each = (runner.scores(problem, method, settings, [seed], "test") for seed in TEST_SEEDS)
+        scores = {"runs": [one["runs"][0] for one in each]}
     name = _NAMES[method]
     if method == "laplace":
         name += f", in {np.mean([run['epochs'] for run in scores['runs']]):.1f} epochs' time"
