@@ -62,8 +62,9 @@ class AdamW:
 
 
 class AutoVogn:
-    def __init__(self) -> None:
-        self.tx = vo.auto_vogn(QUERIES["train"], STEPS, prior_mean=gpt2.new_adapters(0, LORA_RANK))
+    def __init__(self, **overrides: float) -> None:
+        first = gpt2.new_adapters(0, LORA_RANK)
+        self.tx = vo.auto_vogn(QUERIES["train"], STEPS, prior_mean=first, **overrides)
         self.step = vo.make_train_step(loss_fn, self.tx)
 
     def fitted(self, adapters: Tree, opt_state: Tree, frozen: Tree, validation: Any) -> Tree:
@@ -86,7 +87,11 @@ class AutoVogn:
         return predict(jax.random.key(0), q, tokens)
 
 
-METHODS = {"AdamW": AdamW, "`auto_vogn`": AutoVogn}
+METHODS = {
+    "AdamW": AdamW,
+    "`auto_vogn`": AutoVogn,
+    "`auto_vogn`, `prior_precision=30`": functools.partial(AutoVogn, prior_precision=30.0),
+}
 
 
 def scorer(method: Any) -> Callable[..., jax.Array]:
