@@ -244,6 +244,13 @@ def test_sharded_weights_keep_their_sharding_in_state_and_noise(kind, pass_mesh)
     assert_identical(draw, vo.sample(KEY, jax.device_get(q)))
 
 
+def test_a_jitted_init_shards_the_state_without_an_ambient_mesh():
+    mesh = mesh_of(AxisType.Explicit)
+    state = jax.jit(vo.vogn(1e-3, 24).init)(put(PARAMS, mesh, "data"))[0]
+    for leaf in (*state.momentum.values(), *state.curvature.values()):
+        assert leaf.sharding.is_equivalent_to(NamedSharding(mesh, P("data")), leaf.ndim)
+
+
 @MESH_TYPES
 @pytest.mark.parametrize("sample_axis", [None, "b", ("a", "b")])
 def test_predict_spreads_samples_or_inputs(kind, sample_axis):

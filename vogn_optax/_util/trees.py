@@ -26,6 +26,9 @@ def widen(value: Any) -> jax.Array:
 
 def wide_zeros(value: Any) -> jax.Array:
     """Zeros with the shape and sharding of `value`, in float32 or wider."""
+    if is_traced(value):
+        # Outside `jax.set_mesh`, a traced `zeros_like` forgets the mesh that `value` lives on.
+        return jnp.where(False, widen(value), 0)
     return jnp.zeros_like(value, dtype=wide_dtype(value))
 
 
