@@ -214,6 +214,8 @@ def test_explain_needs_only_shapes():
         (lambda: vo.grad_moments(dense)({"n": jnp.ones(2, int)}, X), "leaf 'n' is int32"),
         (lambda: vo.grad_moments(dense)(W, {"x": X, "id": list("abcdefg")}), "holds text"),
         (lambda: vo.grad_moments(dense)(W, {"x": X, "id": np.array(list("abcdefg"))}), "text"),
+        (lambda: vo.explain(dense, W, {"x": X, "id": list("abcdefg")}), "holds text"),
+        (lambda: vo.explain(dense, {"w": W, "name": "a"}, X), "leaf 'name' is"),
         (lambda: vo.grad_moments(dense)(W, {"x": X, "id": np.full(7, None)}), "Python objects"),
         (lambda: vo.grad_moments(dense)(W, {"x": X, "y": [0] * 7}), "list of numbers 'y'"),
         (lambda: vo.grad_moments(dense)(W, X, basis=vo.Gaussian(W, W)), r"params\).basis"),

@@ -11,7 +11,7 @@ from vogn_optax._moments.engine import BatchGradient
 from vogn_optax._moments.inputs import Loss, batch_size, checked_bases
 from vogn_optax._moments.rewrite.reduction import Estimate
 from vogn_optax._util.checks import check_count
-from vogn_optax._util.trees import Tree, by_path
+from vogn_optax._util.trees import Tree, by_path, check_real
 
 
 class LeafPlan(NamedTuple):
@@ -76,12 +76,14 @@ def explain(
     """
     if chunk_size is not None:
         check_count("chunk_size", chunk_size, 1)
+    check_real(params)
+    size = batch_size(batch)
     loss = Loss(loss_fn, has_aux, has_rng)
     report = _Report()
 
     def trace(params: Tree, batch: Tree, basis: Bases | None) -> None:
         examples = loss.keyed_examples(params, batch, jax.random.key(0))
-        shares = jnp.ones(batch_size(examples))
+        shares = jnp.ones(size)
         _, plans = BatchGradient(loss.gradient(params, args), examples, shares, None).plan(
             checked_bases(basis, params), chunk_size
         )
@@ -89,7 +91,7 @@ def explain(
 
     # Shapes alone, so that a mesh that the arrays live on plays no part.
     shapes = jax.tree.map(
-        lambda x: jax.ShapeDtypeStruct(jnp.shape(x), getattr(x, "dtype", type(x))),
+        lambda x: jax.ShapeDtypeStruct(jnp.shape(x), jnp.result_type(x)),
         (params, batch, basis),
     )
     jax.eval_shape(trace, *shapes)
