@@ -13,13 +13,17 @@ ROOT = Path(vo.__file__).parent
 LAYERS = [
     "__main__ command _command",
     "__init__",
-    "linen nnx equinox checkpoint likelihoods metrics _state _gaussian",
+    "linen nnx equinox sklearn checkpoint likelihoods metrics _state _gaussian",
+    "_fit",
     "_training",
+    "_models",
     "_prediction",
     "_storage",
-    "_moments",
+    "_data",
+    "_curvature",
     "_optimizer",
     "_distributions",
+    "_jaxpr",
     "_util",
 ]
 
@@ -72,7 +76,7 @@ def test_unstable_jax_is_confined():
         for module, names in imports().items()
         if any(n.startswith(("jax._src", "jax.extend")) for n in names)
     }
-    assert users == {"vogn_optax._moments.rewrite.jaxprs", "vogn_optax._moments.traces"}
+    assert users == {"vogn_optax._jaxpr.walk"}
 
 
 def test_importing_loads_no_heavy_library():

@@ -4,12 +4,13 @@ import importlib as _importlib
 import typing as _typing
 
 from vogn_optax import likelihoods, metrics
+from vogn_optax._curvature.api import Moments, grad_moments, per_example_grads
+from vogn_optax._curvature.examples import BATCH_AXIS
+from vogn_optax._curvature.explain import explain
 from vogn_optax._distributions.diagonal import Gaussian
 from vogn_optax._distributions.merging import merge
 from vogn_optax._distributions.operations import elbo, kl_divergence, sample
-from vogn_optax._moments.api import Moments, grad_moments, per_example_grads
-from vogn_optax._moments.examples import BATCH_AXIS
-from vogn_optax._moments.explain import explain
+from vogn_optax._fit.api import fit, load
 from vogn_optax._optimizer.accumulation import accumulate
 from vogn_optax._optimizer.auto import auto_vogn
 from vogn_optax._optimizer.continual import next_prior, with_prior
@@ -20,7 +21,6 @@ from vogn_optax._prediction.calibrate import calibrate
 from vogn_optax._prediction.fitted import Fitted
 from vogn_optax._prediction.predict import predict
 from vogn_optax._training.check_loss import check_loss
-from vogn_optax._training.fit.api import fit, load
 from vogn_optax._training.laplace.api import laplace
 from vogn_optax._training.monte_carlo import monte_carlo
 from vogn_optax._training.step import make_train_step

@@ -27,8 +27,9 @@ import numpy as np
 import optax
 from jax.tree_util import Partial
 
+from vogn_optax._curvature.examples import BATCH_AXIS
 from vogn_optax._distributions.likelihood import Likelihood
-from vogn_optax._moments.examples import BATCH_AXIS
+from vogn_optax._fit.api import fit_network
 from vogn_optax._optimizer.posterior import posterior
 from vogn_optax._prediction.fitted import Fitted, read_fitted
 from vogn_optax._prediction.members import Network
@@ -36,7 +37,6 @@ from vogn_optax._prediction.predict import predict_once
 from vogn_optax._storage.migrations import unit_axis_shape
 from vogn_optax._training.adapter import Axes, Parts, check_model, model_estimator
 from vogn_optax._training.compiled import BatchReader, check_numeric
-from vogn_optax._training.fit.api import fit_network
 from vogn_optax._training.step import optax_update, take_step
 from vogn_optax._util.devices import axis_tuple
 from vogn_optax._util.trees import Tree, unflatten_like

@@ -27,10 +27,15 @@ from flax.linen.fp8_ops import OVERWRITE_WITH_GRADIENT
 from flax.training import train_state
 from jax.tree_util import Partial
 
+from vogn_optax._curvature.api import Moments
+from vogn_optax._curvature.examples import BATCH_AXIS
 from vogn_optax._distributions.likelihood import Likelihood
 from vogn_optax._distributions.operations import sample
-from vogn_optax._moments.api import Moments
-from vogn_optax._moments.examples import BATCH_AXIS
+from vogn_optax._fit.api import fit_network
+from vogn_optax._models.flax_modes import batch_norm_over, beside_statistics, evaluation_mode
+from vogn_optax._models.linen_model import LinenModel
+from vogn_optax._models.model_state import in_dtypes_of
+from vogn_optax._models.modules import mode_keywords
 from vogn_optax._optimizer.posterior import current_posterior, posterior
 from vogn_optax._prediction.fitted import Fitted, read_fitted
 from vogn_optax._prediction.members import Network
@@ -45,11 +50,6 @@ from vogn_optax._training.adapter import (
     over_examples,
 )
 from vogn_optax._training.compiled import CompiledStep, jit_around_constants
-from vogn_optax._training.fit.api import fit_network
-from vogn_optax._training.fit.modules import mode_keywords
-from vogn_optax._training.flax_modes import batch_norm_over, beside_statistics, evaluation_mode
-from vogn_optax._training.linen_model import LinenModel
-from vogn_optax._training.model_state import in_dtypes_of
 from vogn_optax._training.step import take_step
 from vogn_optax._util.devices import AxisName, axis_tuple
 from vogn_optax._util.trees import Tree, by_path, unboxed

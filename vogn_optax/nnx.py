@@ -22,17 +22,17 @@ import jax.numpy as jnp
 from flax import nnx
 from jax.tree_util import Partial
 
+from vogn_optax._curvature.api import Moments
 from vogn_optax._distributions.likelihood import Likelihood
-from vogn_optax._moments.api import Moments
+from vogn_optax._fit.api import fit_network
+from vogn_optax._models.flax_modes import batch_norm_over, beside_statistics, evaluation_mode
+from vogn_optax._models.modules import mode_keywords
 from vogn_optax._optimizer.posterior import posterior
 from vogn_optax._prediction.fitted import Fitted, read_fitted
 from vogn_optax._prediction.members import Network
 from vogn_optax._prediction.predict import predict_once
 from vogn_optax._training.adapter import Axes, Parts, check_model, model_estimator
 from vogn_optax._training.compiled import CompiledStep, jit_around_constants
-from vogn_optax._training.fit.api import fit_network
-from vogn_optax._training.fit.modules import mode_keywords
-from vogn_optax._training.flax_modes import batch_norm_over, beside_statistics, evaluation_mode
 from vogn_optax._training.step import take_step
 from vogn_optax._util.trees import Tree, by_path, is_hijax, unflatten_like
 

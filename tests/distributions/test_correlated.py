@@ -7,7 +7,7 @@ import pytest
 
 import vogn_optax as vo
 from tests import dense
-from tests.moments.bases import random_bases
+from tests.curvature.bases import random_bases
 from tests.oracles import assert_close, normal
 from vogn_optax._distributions.basis import Rotation, leaf_name
 from vogn_optax._distributions.layout import matrix_shape

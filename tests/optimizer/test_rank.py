@@ -14,7 +14,7 @@ from jax.sharding import PartitionSpec as P
 
 import vogn_optax as vo
 from tests import dense
-from tests.moments.platforms import PLANS, plan_for, rounded_products
+from tests.curvature.platforms import PLANS, plan_for, rounded_products
 from tests.oracles import assert_close, assert_identical, normal
 
 KEY = jax.random.key(0)

@@ -10,8 +10,8 @@ from jax import lax
 import vogn_optax as vo
 from tests import dense
 from tests.oracles import assert_close, loop_grads, normal
+from vogn_optax._curvature.estimate import look, probe
 from vogn_optax._distributions.look import loss_factor
-from vogn_optax._training.curvature import look, probe
 from vogn_optax.likelihoods import Bernoulli, Categorical, Likelihood, Normal, Poisson
 
 KEY = jax.random.key(0)

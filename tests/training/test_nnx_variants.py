@@ -7,7 +7,7 @@ from flax import errors, nnx
 
 import vogn_optax as vo
 from tests.oracles import assert_close, assert_identical, normal
-from vogn_optax._training.flax_modes import evaluation_mode
+from vogn_optax._models.flax_modes import evaluation_mode
 
 KEY, BATCH = jax.random.key(0), (normal(0, 6, 2), normal(1, 6, 2))
 OPTIMIZERS = {

@@ -2,7 +2,7 @@
 
 While marking is on, `nll` keeps its value and changes its derivative. Every label that the loss
 counts at all sends a random root of its Fisher matrix backwards, whatever factor the loss gave it.
-The random key, a gain and some dials are placeholders in the trace, which `_moments/traces.py`
+The random key, a gain and some dials are placeholders in the trace, which `_curvature/traces.py`
 fills: a key that was closed over would be the same at every step of an inner `scan` or `vmap`.
 """
 

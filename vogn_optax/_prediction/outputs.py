@@ -15,7 +15,7 @@ from vogn_optax._distributions.likelihoods import (
     is_pair,
 )
 from vogn_optax._distributions.rounding import Draw, is_half
-from vogn_optax._prediction.ranges import Range, output_ranges
+from vogn_optax._jaxpr.ranges import Range, output_ranges
 from vogn_optax._util.trees import Tree, unflatten_like, widen
 
 

@@ -13,8 +13,8 @@ from jax.sharding import AbstractMesh, Mesh, PartitionSpec
 
 from vogn_optax._distributions.protocol import Distribution, gaussian_leaves, is_distribution
 from vogn_optax._distributions.rounding import Draw, wide_draw
+from vogn_optax._jaxpr.closures import CurrentJit
 from vogn_optax._util.checks import check_count, typed_key
-from vogn_optax._util.closures import CurrentJit
 from vogn_optax._util.devices import (
     AxisName,
     axis_tuple,

@@ -12,15 +12,15 @@ from typing import Any, NamedTuple, Protocol
 import jax
 import jax.numpy as jnp
 
+from vogn_optax._curvature.api import Moments
+from vogn_optax._curvature.examples import BATCH_AXIS
+from vogn_optax._curvature.inputs import batch_size, without_padding
+from vogn_optax._curvature.mixing import check_separate_examples, with_lone_axis
 from vogn_optax._distributions.protocol import Distribution
-from vogn_optax._moments.api import Moments
-from vogn_optax._moments.examples import BATCH_AXIS
-from vogn_optax._moments.inputs import batch_size, without_padding
+from vogn_optax._models.model_state import moved_state, state_changes
 from vogn_optax._training.check_loss import check_loss
 from vogn_optax._training.compiled import check_numeric
 from vogn_optax._training.estimator import Estimator, Options, estimator
-from vogn_optax._training.mixing import check_separate_examples, with_lone_axis
-from vogn_optax._training.model_state import moved_state, state_changes
 from vogn_optax._util.checks import typed_key
 from vogn_optax._util.devices import compiler_sharded, data_axes, over_arrays
 from vogn_optax._util.trees import Tree, by_path, describe, widen

@@ -8,8 +8,8 @@ import jax
 import jax.numpy as jnp
 import optax
 
-from vogn_optax._moments.api import grad_moments
-from vogn_optax._moments.inputs import batch_size
+from vogn_optax._curvature.api import grad_moments
+from vogn_optax._curvature.inputs import batch_size
 from vogn_optax._training.compiled import check_numeric
 from vogn_optax._util.devices import over_arrays
 from vogn_optax._util.trees import Tree, by_path, describe, widen

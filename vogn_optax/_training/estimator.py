@@ -9,10 +9,10 @@ import jax
 import jax.numpy as jnp
 from jax.sharding import AbstractMesh, Mesh, PartitionSpec
 
+from vogn_optax._curvature import estimate as curvature
+from vogn_optax._curvature.api import Moments, grad_moments
+from vogn_optax._curvature.inputs import batch_size
 from vogn_optax._distributions.protocol import Distribution
-from vogn_optax._moments.api import Moments, grad_moments
-from vogn_optax._moments.inputs import batch_size
-from vogn_optax._training import curvature
 from vogn_optax._training.monte_carlo import monte_carlo
 from vogn_optax._util.checks import check_count, typed_key
 from vogn_optax._util.devices import AxisName, compiler_sharded, data_axes, even_share, shard_over

@@ -8,10 +8,10 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
+from vogn_optax._curvature.api import Moments
 from vogn_optax._distributions.noise import split_key
 from vogn_optax._distributions.operations import sample
 from vogn_optax._distributions.protocol import Distribution, gaussian_leaves
-from vogn_optax._moments.api import Moments
 from vogn_optax._util.checks import check_count, typed_key
 from vogn_optax._util.devices import (
     AxisName,

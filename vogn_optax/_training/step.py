@@ -7,10 +7,10 @@ import jax
 import jax.numpy as jnp
 import optax
 
+from vogn_optax._curvature.api import Moments
+from vogn_optax._curvature.examples import BATCH_AXIS
+from vogn_optax._curvature.inputs import Loss, batch_size, check_averageable
 from vogn_optax._distributions.protocol import Distribution
-from vogn_optax._moments.api import Moments
-from vogn_optax._moments.examples import BATCH_AXIS
-from vogn_optax._moments.inputs import Loss, batch_size, check_averageable
 from vogn_optax._optimizer.accumulation import accumulates
 from vogn_optax._optimizer.aids import aided
 from vogn_optax._optimizer.pipelines import check_pipeline

@@ -10,16 +10,16 @@ import chex
 import jax
 import optax
 
+from vogn_optax._curvature import estimate as curvatures
+from vogn_optax._curvature.examples import BATCH_AXIS
+from vogn_optax._curvature.mixing import check_separate_examples
 from vogn_optax._distributions.look import Look
-from vogn_optax._moments.examples import BATCH_AXIS
 from vogn_optax._optimizer.aids import aids
 from vogn_optax._optimizer.arguments import Mask
 from vogn_optax._optimizer.posterior import current_posterior
 from vogn_optax._optimizer.tracked_state import TrackedState
 from vogn_optax._optimizer.tracking import Tracker
-from vogn_optax._training import curvature as curvatures
 from vogn_optax._training.adapter import as_batch
-from vogn_optax._training.mixing import check_separate_examples
 from vogn_optax._util.containers import as_arrays
 from vogn_optax._util.devices import unchecked
 from vogn_optax._util.trees import Tree, unboxed
@@ -159,6 +159,6 @@ def _shared_batch_norm() -> contextlib.AbstractContextManager[None]:
     # Flax takes seconds to import, and no loss can use it before it has been imported.
     if "flax.linen" not in sys.modules:
         return contextlib.nullcontext()
-    from vogn_optax._training.flax_modes import batch_norm_over
+    from vogn_optax._models.flax_modes import batch_norm_over
 
     return batch_norm_over((BATCH_AXIS,))

@@ -10,14 +10,14 @@ import jax
 import jax.numpy as jnp
 from tqdm import tqdm
 
+from vogn_optax._curvature.inputs import Loss
+from vogn_optax._data.batches import check_iterable, numbered, weighted_batches
 from vogn_optax._distributions.correlated import gaussian
 from vogn_optax._distributions.evidence import mackay_precision
 from vogn_optax._distributions.protocol import Distribution
-from vogn_optax._moments.inputs import Loss
 from vogn_optax._optimizer import arguments
 from vogn_optax._optimizer.arguments import Mask
 from vogn_optax._training.laplace import passes
-from vogn_optax._training.laplace.batches import check_iterable, numbered, weighted_batches
 from vogn_optax._training.laplace.prior import Priors, fit_evidence, joined, read_prior
 from vogn_optax._training.laplace.problem import Leaves, Problem, named_leaves
 from vogn_optax._training.laplace.width import least_coldness

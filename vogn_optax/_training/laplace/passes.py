@@ -9,14 +9,14 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from vogn_optax._curvature.estimate import Inspector
+from vogn_optax._data.batches import WeightedBatch, cycled
 from vogn_optax._distributions import search
 from vogn_optax._distributions.basis import Bases
 from vogn_optax._distributions.layout import first_bases
 from vogn_optax._distributions.look import loss_factor
 from vogn_optax._distributions.marking import Tally
 from vogn_optax._distributions.protocol import LeafGaussian
-from vogn_optax._training.curvature import Inspector
-from vogn_optax._training.laplace.batches import WeightedBatch, cycled
 from vogn_optax._training.laplace.problem import Leaves, Problem, Searches, named_leaves
 from vogn_optax._util.devices import compiler_sharded
 from vogn_optax._util.hosts import to_numpy

@@ -7,20 +7,20 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
+from vogn_optax._curvature.api import moments_of, stacked_grads
+from vogn_optax._curvature.engine import BatchGradient
+from vogn_optax._curvature.estimate import Gradients, Inspector
+from vogn_optax._curvature.fisher import FisherLoss, traits_of
+from vogn_optax._curvature.inputs import Loss
+from vogn_optax._curvature.loss_factor import slope_and_bend
+from vogn_optax._curvature.traces import Traits
+from vogn_optax._data.batches import WeightedBatch
 from vogn_optax._distributions import search
 from vogn_optax._distributions.basis import Bases, leaf_name
 from vogn_optax._distributions.diagonal import Gaussian
 from vogn_optax._distributions.marking import Tally
 from vogn_optax._distributions.noise import random_signs
 from vogn_optax._distributions.protocol import LeafGaussian
-from vogn_optax._moments.api import moments_of, stacked_grads
-from vogn_optax._moments.engine import BatchGradient
-from vogn_optax._moments.fisher import FisherLoss, traits_of
-from vogn_optax._moments.inputs import Loss
-from vogn_optax._moments.traces import Traits
-from vogn_optax._training.curvature import Gradients, Inspector
-from vogn_optax._training.laplace.batches import WeightedBatch
-from vogn_optax._training.scale import slope_and_bend
 from vogn_optax._util.devices import compiler_sharded
 from vogn_optax._util.trees import Tree, by_path, unflatten_like, widen
 

@@ -10,10 +10,10 @@ from collections.abc import Callable, Sequence
 import jax
 import numpy as np
 
+from vogn_optax._curvature.estimate import Inspector
+from vogn_optax._data.batches import WeightedBatch, cycled
 from vogn_optax._distributions.operations import sample
 from vogn_optax._distributions.protocol import Distribution
-from vogn_optax._training.curvature import Inspector
-from vogn_optax._training.laplace.batches import WeightedBatch, cycled
 from vogn_optax._training.laplace.passes import Curvature
 from vogn_optax._training.laplace.problem import Problem
 from vogn_optax._util.jit_arrays import jit_arrays

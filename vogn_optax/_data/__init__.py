@@ -1,0 +1,1 @@
+"""Arrays, tables and streams, and their scaling, for fitting and predicting alike."""

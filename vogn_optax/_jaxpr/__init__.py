@@ -1,0 +1,1 @@
+"""All that reads a jaxpr, or leans on a version of JAX."""
