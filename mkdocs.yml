@@ -4,9 +4,9 @@ theme:
   name: readthedocs
 nav:
   - index.md
-  - Guides: [fit.md, tracking.md, training.md, models.md, prediction.md, continual.md, runs.md]
+  - Guides: [fit.md, tracking.md, training.md, models.md, prediction.md, continual.md, runs.md, command.md]
   - Explanation: [method.md, rewrite.md]
-  - Evidence: [results.md, speed.md]
+  - Evidence: [results.md, results-fit.md, speed.md]
   - api.md
 plugins:
   - search
