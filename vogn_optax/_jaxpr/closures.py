@@ -1,155 +1,133 @@
-"""`jax.jit` that notices when something that its functions read from outside has changed.
+"""Compiled programs that never go stale.
 
-Tracing at every call would show that, but takes longer than most predictions. So a walk over the
-Python objects that the functions can reach shows that nothing has changed, and only where it cannot
-is the program traced again. It is compiled again only if it then differs.
+`jax.jit` traces a function once, so it misses a later change to a global, an attribute or an array
+that the function closes over. Here the function is traced anew, and a compiled program is used
+again only if the jaxpr has the same equations.
 """
 
-import collections
-import gc
-import sys
-import sysconfig
-import types
-import weakref
-import zlib
-from collections.abc import Callable, Iterator
-from pathlib import Path
+import dataclasses
+import functools
+import hashlib
+from collections.abc import Callable, Hashable
 from typing import Any
 
 import jax
 import numpy as np
+from jax.tree_util import Partial
 
-from vogn_optax._util.jit_arrays import is_array, jit_split, split_arrays, static_part
-from vogn_optax._util.trees import is_traced
+from vogn_optax._jaxpr.walk import as_function, is_literal, open_jaxpr
+from vogn_optax._util.jit_arrays import is_array, static_part
+from vogn_optax._util.trees import Tree, is_traced, unflatten_like
 
-# Past these sizes a trace is no slower than the walk.
-_MOST_OBJECTS = 200_000
-_MOST_BYTES = 2**28
-# Bounded, because a program keeps alive whatever its functions close over.
-_MOST_PROGRAMS = 16
-# The globals of this code are taken to be constant.
-_LIBRARIES = (
-    *(sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib")),
-    str(Path(__file__).parents[1]),
-    "<frozen",
-)
-_JITTED = type(jax.jit(abs))
+# These parameters of an equation are functions that each trace makes anew. They say how to
+# differentiate it, and do not change what it computes.
+_DERIVATIVE_RULES = {"jvp_jaxpr_fun", "fwd_jaxpr_thunk", "bwd", "out_trees", "policy"}
 
 
-class CurrentJit:
-    """`jit_arrays(fn)`, which answers for what the functions in its first argument read now."""
+@jax.tree_util.register_static
+@dataclasses.dataclass(frozen=True, repr=False)
+class TraceKey:
+    """Equal for two traces that compute the same. Among the arguments of `jit` it is static."""
 
-    def __init__(self, fn: Callable[..., Any]):
-        self._fn = fn
-        self._programs: collections.OrderedDict[Any, Any] = collections.OrderedDict()
-
-    def __call__(self, *args: Any) -> Any:
-        operands = split_arrays(args)
-        arrays = list(filter(is_array, operands[0]))
-        key = static_part(args)
-        before, program = self._programs.pop(key, (None, None))
-        now = None if before is None else _snapshot(args[0])
-        is_current = now is not None and now == before
-        if not is_current:
-            fresh = jit_split(self._fn)
-            can_compare = program is not None and not any(map(is_traced, arrays))
-            if not (can_compare and _text(program, operands) == _text(fresh, operands)):
-                program = fresh
-        result = program(*operands)
-        # After the call, since a trace may itself change things, such as caches.
-        self._programs[key] = before if is_current else _snapshot(args[0]), program
-        if len(self._programs) > _MOST_PROGRAMS:
-            self._programs.popitem(last=False)
-        return result
+    contents: Hashable
+    jaxpr: Any = dataclasses.field(default=None, compare=False)
 
 
-def _text(program: Any, operands: tuple[Any, ...]) -> object:
-    """The program with its constants. One that holds another trace's values equals no other."""
-    traced = program.trace(*operands)
-    return object() if any(map(is_traced, traced.jaxpr.consts)) else traced.lower().as_text()
+@dataclasses.dataclass(frozen=True)
+class _ByIdentity:
+    address: int
+    value: Any = dataclasses.field(compare=False)  # While it lives, no other has its address.
 
 
-class _Same:
-    """Equal to another for as long as both name one living array. It does not keep that alive."""
+def retracing_jit(fn: Callable[..., Tree]) -> Callable[..., Tree]:
+    """`jit_arrays(fn)`, but traced at every call, and compiled only if the jaxpr is a new one.
 
-    def __init__(self, array: jax.Array):
-        self.array = weakref.ref(array)
+    The arrays that `fn` closes over are arguments of the program, so new values need no compiling.
+    """
 
-    def __eq__(self, other: object) -> bool:
-        return isinstance(other, _Same) and self.array() is other.array() is not None
-
-
-def _snapshot(tree: Any) -> list[Any] | None:
-    """A mark for all that can be reached from the static part of `tree`, unless it is too much."""
-    leaves, structure = jax.tree.flatten(tree)
-    queue = [leaf for leaf in leaves if not is_array(leaf)]
-    nodes: list[Any] = [structure]
-    for node in nodes:
-        queue.append(node.node_data())
-        nodes += node.children()
-    marks: list[Any] = []
-    places: dict[int, int] = {}
-    size = 0
-    for value in queue:
-        if isinstance(value, str | bytes | int | None):
-            marks.append((type(value), value))
-        elif isinstance(value, float | complex | np.generic):
-            marks.append(repr(value))
-        elif id(value) in places:
-            marks.append(places[id(value)])
+    def call(*args: Any) -> Tree:
+        jaxpr, arrays, shapes = _trace(fn, args)
+        # The cache must not keep the constants alive, since they may be a model's frozen weights.
+        bare = jaxpr.replace(consts=[None] * len(jaxpr.consts))
+        if any(map(is_traced, jaxpr.consts)):
+            program = jax.jit(as_function(bare))
+        elif any(map(is_traced, arrays)):
+            # `jax.grad` runs the derivative rules, which belong to one function and its constants.
+            program = _compiled(TraceKey((_contents(jaxpr), static_part(args)), bare))
         else:
-            places[id(value)] = len(places)
-            if isinstance(value, np.ndarray):
-                size += value.nbytes
-                if size > _MOST_BYTES:
-                    return None
-                marks.append((value.shape, value.dtype, zlib.crc32(value.tobytes())))
-            elif isinstance(value, jax.Array):
-                marks.append(_Same(value))
-            else:
-                parts = list(_parts(value))
-                queue += parts
-                code = value.__code__ if isinstance(value, types.FunctionType) else type(value)
-                is_opaque = not (parts or isinstance(value, list | tuple | dict | set))
-                marks.append((code, id(value) if is_opaque else len(parts)))
-        if len(queue) > _MOST_OBJECTS:
-            return None
-    return marks
+            program = _compiled(TraceKey(_equations(jaxpr), bare))
+        return unflatten_like(shapes, program(jaxpr.consts, arrays))
+
+    return call
 
 
-def _parts(value: Any) -> Iterator[Any]:
-    """What code that is given `value` can read through it."""
-    if isinstance(value, types.FunctionType):
-        yield from (*(value.__closure__ or ()), value.__defaults__, value.__kwdefaults__)
-        if not value.__code__.co_filename.startswith(_LIBRARIES):
-            yield from _named(value.__globals__, list(_names(value.__code__)), set())
-    elif isinstance(value, type):
-        if _is_own(sys.modules.get(value.__module__)):
-            yield from (*value.__bases__, *vars(value).values())
-    elif not isinstance(value, types.ModuleType | _JITTED):
-        yield from gc.get_referents(value)
-        yield from value if isinstance(value, dict) else ()
+def trace_key(fn: Callable[..., Tree], *args: Any) -> TraceKey:
+    """What `fn` computes now on arguments of these types, with the values of its constants."""
+    return TraceKey(_contents(_trace(fn, args)[0]))
 
 
-def _names(code: types.CodeType) -> Iterator[str]:
-    yield from code.co_names
-    for constant in code.co_consts:
-        if isinstance(constant, types.CodeType):
-            yield from _names(constant)
+def with_trace_key(fn: Callable[..., Tree], *args: Any) -> Callable[..., Tree]:
+    """`fn` for arguments of any shape, as a pytree that holds its `trace_key` for `args`.
+
+    A jitted function that is given the result compiles again if what `fn` reads has changed.
+    """
+    return Partial(_call, trace_key(fn, *args), fn)
 
 
-def _named(space: dict[str, Any], names: list[str], seen: set[int]) -> Iterator[Any]:
-    """The values of `names` in a module, and in the user's own modules among those."""
-    seen.add(id(space))
-    for value in (space[name] for name in names if name in space):
-        yield value
-        if isinstance(value, types.ModuleType) and id(vars(value)) not in seen and _is_own(value):
-            yield from _named(vars(value), names, seen)
+def _call(key: TraceKey, fn: Callable[..., Tree], /, *args: Any, **keywords: Any) -> Tree:
+    return fn(*args, **keywords)
 
 
-def _is_own(module: types.ModuleType | None) -> bool:
-    """Whether `module` is the user's. A notebook has no file, and nor has a built-in module."""
-    if module is None:
-        return True
-    file = vars(module).get("__file__") or ""
-    return module.__name__ not in sys.builtin_module_names and not file.startswith(_LIBRARIES)
+@functools.lru_cache(maxsize=64)
+def _compiled(key: TraceKey) -> Callable[..., Any]:
+    return jax.jit(as_function(key.jaxpr))
+
+
+def _trace(fn: Callable[..., Tree], args: tuple[Any, ...]) -> tuple[Any, list[Any], Tree]:
+    """The jaxpr of `fn` as a function of the arrays in `args`, those arrays, and its outputs."""
+    leaves = jax.tree.leaves(args)
+    arrays = list(filter(is_array, leaves))
+
+    def of_arrays(*tracers: jax.Array) -> Tree:
+        supply = iter(tracers)
+        return fn(*unflatten_like(args, [next(supply) if is_array(x) else x for x in leaves]))
+
+    jaxpr, shapes = jax.make_jaxpr(of_arrays, return_shape=True)(*arrays)
+    return jaxpr, arrays, shapes
+
+
+def _equations(jaxpr: Any) -> Hashable:
+    """A jaxpr without the values of its constants, and with its variables numbered."""
+    body, numbers = open_jaxpr(jaxpr), dict[Any, int]()
+
+    def define(variables: list[Any]) -> Hashable:
+        return tuple((numbers.setdefault(var, len(numbers)), var.aval) for var in variables)
+
+    def read(atoms: list[Any]) -> Hashable:
+        return tuple((x.aval, _contents(x.val)) if is_literal(x) else numbers[x] for x in atoms)
+
+    def equation(eqn: Any) -> Hashable:
+        params = {name: x for name, x in eqn.params.items() if name not in _DERIVATIVE_RULES}
+        return eqn.primitive, eqn.ctx, _contents(params), read(eqn.invars), define(eqn.outvars)
+
+    inputs = define(body.constvars), define(body.invars)
+    return inputs, tuple(map(equation, body.eqns)), read(body.outvars)
+
+
+def _contents(value: Any) -> Hashable:
+    """A jaxpr, a constant or an equation's parameter, as something that compares by value."""
+    if isinstance(value, np.ndarray | np.generic | float | complex):
+        array = np.asarray(value)
+        return array.dtype, array.shape, hashlib.blake2b(array.tobytes()).digest()
+    if hasattr(value, "eqns"):
+        return _equations(value), _contents(getattr(value, "consts", ()))
+    if isinstance(value, dict):
+        return tuple((name, _contents(part)) for name, part in value.items())
+    if isinstance(value, tuple | list):
+        return tuple(map(_contents, value))
+    # A JAX array cannot change, and may be too large to read.
+    is_opaque = isinstance(value, jax.Array) or not isinstance(value, Hashable)
+    return _ByIdentity(id(value), value) if is_opaque else value
+
+
+from vogn_optax._jaxpr.current_jit import CurrentJit  # noqa: E402, F401
