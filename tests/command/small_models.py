@@ -20,9 +20,19 @@ class Convolution(nn.Module):
         return nn.Dense(self.classes, use_bias=False)(x.reshape(len(x), -1))
 
 
+class Normalised(nn.Module):
+    classes: int
+
+    @nn.compact
+    def __call__(self, x, train):
+        x = nn.Dense(self.classes, use_bias=False)(x.reshape(len(x), -1))
+        return nn.BatchNorm(use_running_average=not train, momentum=0.9)(x)
+
+
 SMALL_MODELS = {
     "mlp": functools.partial(Mlp, widths=()),
     "lenet": Convolution,
+    "resnet": Normalised,
 }
 
 

@@ -156,18 +156,13 @@ def prior():
     )
 
 
-def linen_batch_norm():
+def _linen_run(make_tx):
     model = nn.Sequential(
         [nn.Dense(3, use_bias=False), nn.BatchNorm(False, momentum=0.8), jnp.tanh, nn.Dense(2)]
     )
     shapes = jax.eval_shape(model.init, KEY, batch(0)[0])
     variables = jax.tree.map(lambda x: 1 + wave(x.size, *x.shape) / 2, shapes)
-    tx = vo.vogn(
-        optax.cosine_decay_schedule(0.01, 20),
-        50,
-        curvature_rate=0.1,
-        deterministic=vo.linen.batch_norm_mask(variables),
-    )
+    tx = make_tx(vo.linen.batch_norm_mask(variables))
     step = vo.linen.make_train_step(lambda f, b: squared_error(f(b[0]), b[1]), num_samples=0)
     fresh = vo.linen.TrainState.create(
         apply_fn=model.apply, params=variables.pop("params"), variables=variables, tx=tx
@@ -177,6 +172,11 @@ def linen_batch_norm():
         lambda state, batch: step(KEY, state, batch)[0],
         lambda state: (state.opt_state, state.params, state.variables),
     )
+
+
+def linen_batch_norm():
+    rate = optax.cosine_decay_schedule(0.01, 20)
+    return _linen_run(lambda mask: vo.vogn(rate, 50, curvature_rate=0.1, deterministic=mask))
 
 
 def _nnx_run(make_tx):
@@ -292,6 +292,7 @@ def equinox_regressor():
     )
 
 
+@functools.cache
 def automatic_diagonal_in_16_bits():
     params = _layers()
     params = {
@@ -302,6 +303,7 @@ def automatic_diagonal_in_16_bits():
     return run._replace(stored_steps=30, has_fixed_steps=False)
 
 
+@functools.cache
 def automatic_with_stated_priors():
     tx = vo.auto_vogn(50, 100, rank=2, prior_precision=3.0, augmentation_factor=1)
 
@@ -314,6 +316,7 @@ def automatic_with_stated_priors():
     return run._replace(set_prior=set_prior, stored_steps=30, has_fixed_steps=False)
 
 
+@functools.cache
 def automatic_nnx_fine_tuning():
     run = _nnx_run(
         lambda params, mask: vo.auto_vogn(50, 100, rank=2, prior_mean=params, deterministic=mask)
@@ -325,6 +328,24 @@ def tracked():
     """Around Adam, with a vector, a head of one output, and a prior from a first task."""
     run = _layers_run(vo.track_posterior(optax.adam(0.05), 50, rank=2), _layers(outputs=1))
     return _after_a_first_task(run)._replace(has_fixed_steps=False)
+
+
+def tracked_linen_batch_norm():
+    """With the wrapper's own prior and width, and leaves that it leaves out."""
+    run = _linen_run(
+        lambda mask: vo.track_posterior(optax.adamw(0.05), 50, rank=2, deterministic=mask)
+    )
+    return run._replace(stored_steps=30, has_fixed_steps=False)
+
+
+def tracked_nnx_in_pieces():
+    """Diagonal, with a stated prior around its first weights, and stored between two pieces."""
+
+    def make_tx(params, _):
+        stated = {"prior_precision": 3.0, "prior_mean": params}
+        return vo.accumulate(vo.track_posterior(optax.adam(0.05), 50, rank=0, **stated), 2)
+
+    return _nnx_run(make_tx)._replace(stored_steps=31, has_fixed_steps=False)
 
 
 # The runs that each archive in tests/data holds. A name starts with the number of its format.
@@ -340,6 +361,13 @@ ARCHIVES = {
         automatic_nnx_fine_tuning,
     ),
     "3": (equinox_regressor, automatic, tracked),
+    "3_more": (
+        tracked_linen_batch_norm,
+        tracked_nnx_in_pieces,
+        automatic_diagonal_in_16_bits,
+        automatic_with_stated_priors,
+        automatic_nnx_fine_tuning,
+    ),
 }
 # These also hold the models of sample_fits.py.
 ARCHIVES_WITH_FITS = ("3",)

@@ -1,15 +1,18 @@
 """What earlier releases stored opens into a fresh template, and trains on as it did with them."""
 
 import pickle
+import shutil
 
+import equinox as eqx
 import jax
 import numpy as np
 import orbax.checkpoint as ocp
 import pytest
+from flax import serialization
 
 import vogn_optax as vo
 from tests.oracles import assert_close, assert_identical
-from tests.storage import sample_fits
+from tests.storage import sample_fits, sample_fits_3
 from tests.storage.sample_runs import (
     ARCHIVES,
     ARCHIVES_WITH_FITS,
@@ -20,6 +23,7 @@ from tests.storage.sample_runs import (
     has_equinox_module,
     plain_prior_under_a_rank,
 )
+from vogn_optax._distributions.correlated import is_calibrated
 from vogn_optax._storage.migrations import VERSION
 
 
@@ -66,12 +70,46 @@ def test_a_fitted_model_answers_as_it_did(samples, archive, name):
         vo.checkpoint.load_posterior(path)
 
 
+@pytest.mark.parametrize("name", sample_fits_3.FITS)
+def test_every_other_kind_of_fitted_model_answers_as_it_did(samples, name):
+    path = samples / "3_fits" / name
+    with np.load(path.with_suffix(".npz")) as recorded:
+        found = sample_fits_3.answers(name, sample_fits_3.load(name, path))
+        assert_close(found, dict(recorded), 1e-4)
+
+
+def test_a_fit_that_was_under_way_goes_on(samples, tmp_path):
+    shutil.copytree(samples / "3_fits" / "run", tmp_path / "run")
+    fitted = sample_fits_3.checkpointed_fit(tmp_path / "run")
+    means = np.array([q.mean["head"] for q in fitted.posteriors])
+    assert_close(means, np.load(samples / "3_fits" / "run.npy"), 1e-3)
+
+
 @pytest.mark.parametrize("archive", ARCHIVES_WITH_FITS)
 def test_stored_chains_go_on(samples, archive):
     start = vo.load(samples / archive / "fitted" / "chains", sample_fits.apply_fn)
     fitted = sample_fits.fit("chains", start=start, num_steps=8)
     # So few steps from a fresh start would leave it at chance.
     assert sample_fits.answers("chains", fitted)["log_prob"].mean() > -0.5
+
+
+@pytest.mark.parametrize("rank", [0, 2])
+@pytest.mark.parametrize("name", ["laplace", "merged", "calibrated"])
+def test_a_posterior_from_no_optimizer_opens_as_what_it_was(samples, name, rank):
+    path = samples / "3_more" / "posteriors" / f"{name}_rank_{rank}"
+    q, _ = vo.checkpoint.load_posterior(path)
+    assert (bool(q.basis), is_calibrated(q)) == (rank > 0, name == "calibrated")
+    assert_close(np.stack([q.mean["w"], q.stddev["w"]]), np.load(path.with_suffix(".npy")))
+    blank = jax.tree.map(np.zeros_like, q)
+    others = [
+        pickle.loads(path.with_suffix(".pickle").read_bytes()),
+        eqx.tree_deserialise_leaves(path.with_suffix(".eqx"), blank),
+    ]
+    if not rank:
+        others.append(serialization.from_bytes(blank, path.with_suffix(".msgpack").read_bytes()))
+    for other in others:
+        assert type(other) is type(q)
+        assert_identical(other, q)
 
 
 @pytest.mark.parametrize("source", ["run", "state.eqx", "state.pickle"])
