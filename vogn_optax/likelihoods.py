@@ -1,7 +1,7 @@
 """What a model's outputs say about the targets.
 
-A likelihood gives a loss its `nll`, and tells `calibrate`, `predict` and the metrics how to read
-the outputs. All of them have the methods of `Likelihood`.
+A likelihood gives a loss its `nll`, and tells `fit`, `calibrate`, `predict` and the metrics how to
+read the outputs. All of them have the methods of `Likelihood`.
 
 Examples:
     >>> likelihood = vo.likelihoods.Categorical()
@@ -14,6 +14,23 @@ Examples:
 """
 
 from vogn_optax._distributions.likelihood import Likelihood
-from vogn_optax._distributions.likelihoods import Bernoulli, Categorical, Normal, Poisson
+from vogn_optax._distributions.likelihoods import (
+    Bernoulli,
+    Categorical,
+    Gamma,
+    Normal,
+    NormalMixture,
+    Poisson,
+    StudentT,
+)
 
-__all__ = ["Bernoulli", "Categorical", "Likelihood", "Normal", "Poisson"]
+__all__ = [
+    "Bernoulli",
+    "Categorical",
+    "Gamma",
+    "Likelihood",
+    "Normal",
+    "NormalMixture",
+    "Poisson",
+    "StudentT",
+]

@@ -10,7 +10,7 @@ from jax.flatten_util import ravel_pytree
 from numpy.testing import assert_allclose
 from scipy import special, stats
 
-from vogn_optax.likelihoods import Bernoulli, Categorical, Likelihood, Normal, Poisson
+from vogn_optax.likelihoods import Bernoulli, Categorical, Gamma, Likelihood, Normal, Poisson
 
 KEYS = jax.random.split(jax.random.key(0), 20_000)
 Z = np.float32([0.3, -1.2, 2.0])
@@ -91,6 +91,7 @@ def test_what_is_left_out_has_no_loss_gradient_or_curvature(likelihood):
         (Categorical(), Y),
         (Bernoulli(), 2 * Y - 1),
         (Poisson(), -Y),
+        (Gamma(), Y),
         (Normal(), np.nan * Y),
     ],
 )
@@ -146,3 +147,36 @@ def test_intervals_and_novelty_of_the_others():
         Normal().interval((draws, np.full(21, 2)))[1][0], stats.norm.ppf(0.95, 0, 2), 1e-5
     )
     assert_allclose(Normal().novelty((draws, 1.0)), draws.var(0, ddof=1), 1e-5)
+
+
+@pytest.mark.parametrize("level", [1.0, 1.01, 30.0])
+def test_large_counts_keep_their_digits(level):
+    rates = np.float32(np.log([1e-3, 0.5, 7, 1e4, 1e6, 1e7]))
+    rates, excess = np.exp(rates.astype(float)), level**2 - 1
+    law = stats.nbinom(rates / excess, level**-2) if excess else stats.poisson(rates)
+    counts = np.array([law.ppf(0.5), law.ppf(0.9) + 1])
+    outputs = Poisson().at_level(np.log([rates, rates]), level)
+    assert_allclose(jax.jit(Poisson().log_prob)(outputs, counts), law.logpmf(counts), atol=0.01)
+
+
+def test_a_rate_of_zero_leaves_a_count_of_zero_certain():
+    def loss(log_rates, level):
+        return Poisson().nll(Poisson().at_level(log_rates, level), np.zeros(2)).sum()
+
+    found = jax.jit(jax.value_and_grad(loss))(np.full(2, -np.inf), np.array([1.0, 2.0]))
+    assert_allclose(ravel_pytree(found)[0], 0, atol=1e-12)
+
+
+@pytest.mark.parametrize("kind", [Normal, Poisson, Bernoulli])
+def test_nan_can_be_the_ignored_target(kind):
+    likelihood = kind(ignore=np.nan)
+    stored = Likelihood.from_dict(json.loads(json.dumps(likelihood.to_dict(), allow_nan=False)))
+    assert {stored, kind(ignore=float("nan"))} == {likelihood} != {kind()}
+    found = jax.jit(stored.counted)(Z, np.array([1, np.nan, 0]))
+    assert found.tolist() == [True, False, True]
+
+
+def test_missing_soft_labels_are_left_out_by_a_mask_of_their_shape():
+    labels = np.array([P, np.nan * P, [-100] * 3])
+    found = jax.jit(Categorical().nll)(np.array([Z] * 3), labels, ~Categorical().missing(labels))
+    assert_allclose(found, [stats.entropy(P), 0, 0], 1e-5)

@@ -1,15 +1,18 @@
 """What every likelihood does, given its density and a way to sample from it."""
 
 import functools
+import math
 from collections.abc import Callable
-from typing import Any
+from typing import Any, ClassVar
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import lax
 from jax.typing import ArrayLike
 
 from vogn_optax._distributions.marking import MARKING, marked
+from vogn_optax._distributions.quantiles import inverse_cdf
 from vogn_optax._util.checks import check_number, checked_mask, require
 from vogn_optax._util.trees import Tree, wide_dtype, widen
 
@@ -21,13 +24,22 @@ class Likelihood:
     """The distribution of the targets, given a model's outputs.
 
     For one of your own, write `log_density` and `sample`. The rest follows from those two, by
-    sampling; override `mean` where you have a formula, and `at_level` to give `calibrate` a level
-    to fit. Keep settings as attributes that are named like the arguments of `__init__`, and that
+    sampling; override `mean`, `variance` and `cdf` where you have formulas. Override `at_level` to
+    give `fit` and `calibrate` a noise level to learn, and `rescaled` to let `fit` standardise the
+    targets. Keep settings as attributes that are named like the arguments of `__init__`, and that
     JSON can hold. Likelihoods with equal settings are equal, and pass through `jax.jit`.
 
     `outputs` are the model's, for one example or a batch. `draws` have a first axis of samples and
     a second of inputs, as `predict` returns them. A `mask` is shaped like the labels, or like their
     first axes, and is False for what to leave out; the outputs and targets there may hold NaN.
+
+    Attributes:
+        ignore: A target to leave out, which may be NaN.
+        has_classes: Whether the outputs are a classifier's logits.
+        is_continuous: Whether the targets have a density. An input's targets are then scored
+            jointly.
+        takes_logs: Whether the outputs are logarithms, which `check_range` tells from their
+            exponentials.
 
     Examples:
         >>> class Exponential(vo.likelihoods.Likelihood):
@@ -41,6 +53,9 @@ class Likelihood:
     """
 
     ignore: float | None = None
+    has_classes: ClassVar[bool] = False
+    is_continuous: ClassVar[bool] = False
+    takes_logs: ClassVar[bool] = False
 
     def log_density(self, outputs: Any, targets: jax.Array) -> jax.Array:
         """One log-probability for each label. Callers use `log_prob`, which checks and masks."""
@@ -52,17 +67,92 @@ class Likelihood:
 
     def mean(self, outputs: Tree) -> jax.Array:
         """The expected targets."""
-        keys = jax.random.split(jax.random.key(0), _SAMPLED_TARGETS)
-        outputs = self._read(outputs)
+        return self._sampled_mean(lambda targets: targets, outputs)
 
-        def add(total: jax.Array, key: jax.Array) -> tuple[jax.Array, None]:
-            return total + widen(self.sample(key, outputs)), None
+    def variance(self, outputs: Tree) -> jax.Array:
+        """The variance of the targets."""
+        mean = self.mean(outputs)
+        return self._sampled_mean(lambda targets: (targets - mean) ** 2, outputs)
 
-        return lax.scan(add, widen(self.sample(keys[0], outputs)), keys[1:])[0] / len(keys)
+    def cdf(self, outputs: Tree, targets: jax.Array) -> jax.Array:
+        """The probability of a target that is at most `targets`, which may be any real numbers."""
+        return self._sampled_mean(lambda sampled: sampled <= targets, outputs)
+
+    # The level is the likelihood's one free parameter: a temperature, or a factor on the noise.
 
     def at_level(self, outputs: Tree, level: ArrayLike) -> Tree:
-        """`outputs` under the level from `calibrate`. Above 1 it adds doubt; 1 changes nothing."""
+        """`outputs` under a level. Levels multiply, and one above 1 adds doubt."""
         return outputs
+
+    @property
+    def fits_noise(self) -> bool:
+        """Whether the level is a noise, one for each output, that `fit` learns as it trains."""
+        return self._overrides("at_level")
+
+    def level_from_normal(self, z: jax.Array) -> jax.Array:
+        """The prior of the level for standardised targets, as a function of standard normal `z`."""
+        return jnp.exp(z) if self.fits_noise else jnp.ones_like(z)
+
+    def level_range(self, targets: np.ndarray | None = None) -> tuple[float, float]:
+        """The least and the greatest level to try, for these targets or for standardised ones."""
+        return (2.0**-4, 2.0**4) if self._overrides("at_level") else (1.0, 1.0)
+
+    def level_score(
+        self, outputs: Tree, targets: ArrayLike, mask: ArrayLike | None = None
+    ) -> jax.Array:
+        """Each label's derivative of `log_prob` in the logarithm of a further level on `outputs`.
+
+        Its mean is 0 at the best level. For Gaussian noise it is the squared z-score less 1.
+        """
+
+        def log_prob(level: jax.Array) -> jax.Array:
+            return self.log_prob(self.at_level(outputs, level), targets, mask)
+
+        one = jnp.ones((), wide_dtype(*jax.tree.leaves(outputs)))
+        return jax.jvp(log_prob, (one,), (one,))[1]
+
+    def level_in_units(self, level: jax.Array, unit: jax.Array) -> jax.Array:
+        """The level that does after `rescaled` what `level` did before it."""
+        return level
+
+    # `fit` lets the network work in units in which the targets have a size near 1.
+
+    def missing(self, targets: ArrayLike) -> np.ndarray:
+        """For each entry of `targets`, whether it is NaN or equal to `ignore`."""
+        values = np.asarray(targets, float)
+        return np.isnan(values) | (values == self.ignore)
+
+    def target_scaling(self, targets: ArrayLike) -> tuple[np.ndarray, np.ndarray] | None:
+        """The arguments of `rescaled` for each output, in 64 bits, or None if it is not defined.
+
+        The shift is always one that may be subtracted from the targets instead.
+        """
+        if not self._overrides("rescaled"):
+            return None
+        values = np.asarray(targets, float)
+        is_known = np.isfinite(values) & ~self.missing(values)
+        columns = zip(*(x.reshape(len(x), -1).T for x in (values, is_known)), strict=True)
+        found = [self._scaling(x[known]) if known.any() else (0.0, 1.0) for x, known in columns]
+        shift, unit = np.transpose(found)
+        return shift.reshape(values.shape[1:]), unit.reshape(values.shape[1:])
+
+    def rescaled(self, outputs: Tree, shift: ArrayLike, unit: ArrayLike) -> Tree:
+        """A batch's outputs for `shift + unit * targets`, given those for `targets`."""
+        return outputs
+
+    def with_gain(self, outputs: Tree, gain: ArrayLike) -> Tree:
+        """`outputs` with a factor on a regression's means, by which `fit` learns their size."""
+        return outputs
+
+    def split_noise(self, shape: tuple[int, ...]) -> tuple["Likelihood", np.ndarray | None]:
+        """For targets of this shape, a likelihood for all examples and a weight for each, or None.
+
+        The two together stand for a likelihood that states a noise for each example.
+        """
+        return self, None
+
+    def check_range(self, found: Tree) -> None:
+        """Raises if outputs that are always in the ranges `found` cannot be the logarithms."""
 
     def nll(self, outputs: Tree, targets: ArrayLike, mask: ArrayLike | None = None) -> jax.Array:
         """The negative log-likelihood of each label, and 0 for those left out. For use in a loss.
@@ -105,6 +195,19 @@ class Likelihood:
 
         return jax.grad(total)(outputs)
 
+    def stddev(self, draws: Tree) -> jax.Array:
+        """The standard deviation of a new target under the mixture over `draws`."""
+        draws = self._read_draws(draws)
+        means, variances = jax.vmap(self.mean)(draws), jax.vmap(self.variance)(draws)
+        return jnp.sqrt(variances.mean(0) + means.var(0))
+
+    def smoothed(self, draws: Tree) -> Tree:
+        """A regression's `draws`, with half of the variance of their means moved into the noise.
+
+        Where a few draws differ by more than the noise, their mixture would be a row of spikes.
+        """
+        return draws
+
     def quantiles(self, draws: Tree, levels: ArrayLike) -> jax.Array:
         """The quantiles of the mixture over `draws`, shaped (*levels.shape, inputs, ...)."""
         draws = self._read_draws(draws)
@@ -134,7 +237,7 @@ class Likelihood:
 
     def to_dict(self) -> dict[str, Any]:
         """The name of the class and its settings, for JSON."""
-        return {"name": _name(type(self)), "settings": dict(vars(self))}
+        return {"name": _name(type(self)), "settings": self._settings()}
 
     @staticmethod
     def from_dict(stored: dict[str, Any]) -> "Likelihood":
@@ -144,16 +247,44 @@ class Likelihood:
         settings = {
             k: tuple(v) if isinstance(v, list) else v for k, v in stored["settings"].items()
         }
+        if settings.get("ignore") == "nan":
+            settings["ignore"] = math.nan
         return _CLASSES[stored["name"]](**settings)
 
     def __init_subclass__(cls) -> None:
         _CLASSES[_name(cls)] = jax.tree_util.register_static(cls)
 
     def __eq__(self, other: object) -> bool:
-        return type(self) is type(other) and vars(self) == vars(other)
+        return type(other) is type(self) and self._settings() == other._settings()
 
     def __hash__(self) -> int:
-        return hash((type(self), *sorted(vars(self).items())))
+        return hash((type(self), *sorted(self._settings().items())))
+
+    def _settings(self) -> dict[str, Any]:
+        # NaN equals nothing, not even itself, and JSON has no such number.
+        return vars(self) | ({"ignore": "nan"} if self._ignores_nan() else {})
+
+    def _ignores_nan(self) -> bool:
+        return self.ignore is not None and math.isnan(self.ignore)
+
+    def _overrides(self, method: str) -> bool:
+        return getattr(type(self), method) is not getattr(Likelihood, method)
+
+    def _sampled_mean(self, fn: Callable[[jax.Array], jax.Array], outputs: Tree) -> jax.Array:
+        keys = jax.random.split(jax.random.key(0), _SAMPLED_TARGETS)
+        outputs = self._read(outputs)
+
+        def one(key: jax.Array) -> jax.Array:
+            return widen(fn(widen(self.sample(key, outputs))))
+
+        total = lax.scan(lambda total, key: (total + one(key), None), one(keys[0]), keys[1:])[0]
+        return total / len(keys)
+
+    def _scaling(self, targets: np.ndarray) -> tuple[float, float]:
+        """The shift and the unit for one output's known targets."""
+        shift, unit = targets.mean(), targets.std()
+        # Targets that are all alike say nothing of the size of what is yet to come.
+        return shift, unit if unit > 1e-14 * abs(shift) else abs(shift) or 1.0
 
     def _read(self, outputs: Tree) -> Tree:
         """`outputs` checked, and in the form that `log_density` takes."""
@@ -182,7 +313,8 @@ class Likelihood:
         # As an unsigned byte, -100 would be the class 156.
         if self.ignore is None or (self.ignore < 0 and targets.dtype.kind == "u"):
             return jnp.zeros(shape, bool)
-        return (targets == self.ignore).all(tuple(range(len(shape), targets.ndim)))
+        is_ignored = jnp.isnan(targets) if self._ignores_nan() else targets == self.ignore
+        return is_ignored.all(tuple(range(len(shape), targets.ndim)))
 
     def _valid(self, outputs: Tree, targets: jax.Array) -> tuple[jax.Array, str]:
         """Which targets the likelihood can give, and the rule in words."""
@@ -201,12 +333,15 @@ class Likelihood:
     def _refusal(self, rule: str) -> str:
         return (
             f"For {type(self).__name__}, labels must {rule}. Mend them, or leave padding and "
-            "missing labels out with mask=."
+            "missing labels out with mask= or ignore=."
         )
 
     def _terms(self, outputs: Tree, targets: Any, mask: Any) -> tuple[jax.Array, jax.Array]:
         """Log-probabilities to average over draws, and the weights that sum them to a score."""
-        return self.log_prob(outputs, targets, mask), widen(self.counted(outputs, targets, mask))
+        log_probs = self.log_prob(outputs, targets, mask)
+        weights = widen(self.counted(outputs, targets, mask))
+        axes = tuple(range(1, weights.ndim)) if self.is_continuous else ()
+        return log_probs.sum(axes), weights.max(axes)
 
     def _has_unfitted_noise(self, outputs: Tree) -> bool:
         """Whether these are the means of a Gaussian whose noise nobody has given."""
@@ -217,10 +352,16 @@ class Likelihood:
         return self.log_density(outputs, self.sample(key, lax.stop_gradient(outputs)))
 
     def _quantile(self, draws: Tree, level: jax.Array) -> jax.Array:
+        if self._overrides("cdf"):
+            like = jax.eval_shape(jax.vmap(self.mean), draws)
+            return inverse_cdf(self._mixture_cdf, draws, jnp.full(like.shape[1:], level))
         count = len(jax.tree.leaves(draws)[0])
         keys = jax.random.split(jax.random.key(0), (-(-_SAMPLED_TARGETS // count), count))
         targets = widen(jax.vmap(jax.vmap(self.sample), (0, None))(keys, draws))
         return jnp.quantile(lax.collapse(targets, 0, 2), level, axis=0, method="nearest")
+
+    def _mixture_cdf(self, draws: Tree, targets: jax.Array) -> jax.Array:
+        return jax.vmap(self.cdf, (0, None))(draws, targets).mean(0)
 
     @functools.partial(jax.jit, static_argnums=0)
     def _quantiles(self, draws: Tree, levels: jax.Array) -> jax.Array:
@@ -237,7 +378,10 @@ class Likelihood:
         targets = jnp.asarray(targets)
         targets = targets.astype(jnp.int32) if targets.dtype == bool else targets
         outputs, shape = self._match(self._read(outputs), targets)
-        counted, nan_if_invalid = checked_mask(mask, shape)
+        # A mask may also be shaped like soft labels, whose entries count together or not at all.
+        is_by_entry = mask is not None and np.shape(mask) == targets.shape
+        counted, nan_if_invalid = checked_mask(mask, targets.shape if is_by_entry else shape)
+        counted = counted.all(tuple(range(len(shape), counted.ndim)))
         counted &= ~self._ignored(targets, shape)
         is_valid, rule = self._valid(outputs, targets)
         is_valid = is_valid.all(tuple(range(len(shape), is_valid.ndim))) | ~counted
@@ -272,16 +416,3 @@ def _name(cls: type) -> str:
     """Without the module, so that what is stored outlasts a move of the class."""
     is_own = cls.__module__.startswith("vogn_optax.")
     return f"vo.likelihoods.{cls.__name__}" if is_own else cls.__name__
-
-
-def least_reaching(
-    cdf: Callable[[jax.Array], jax.Array], level: jax.Array, lower: jax.Array, upper: jax.Array
-) -> jax.Array:
-    """The least x between `lower` and `upper` at which `cdf` reaches `level`, by bisection."""
-
-    def halve(_: jax.Array, ends: tuple[jax.Array, jax.Array]) -> tuple[jax.Array, jax.Array]:
-        middle = (ends[0] + ends[1]) / 2
-        is_below = cdf(middle) < level
-        return jnp.where(is_below, middle, ends[0]), jnp.where(is_below, ends[1], middle)
-
-    return lax.fori_loop(0, jnp.finfo(upper.dtype).nmant + 8, halve, (lower, upper))[1]
