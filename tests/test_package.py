@@ -76,7 +76,7 @@ def test_unstable_jax_is_confined():
         for module, names in imports().items()
         if any(n.startswith(("jax._src", "jax.extend")) for n in names)
     }
-    assert users == {"vogn_optax._jaxpr.walk"}
+    assert users == {"vogn_optax._jaxpr.placeholders", "vogn_optax._jaxpr.walk"}
 
 
 def test_importing_loads_no_heavy_library():

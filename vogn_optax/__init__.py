@@ -12,7 +12,6 @@ from vogn_optax._distributions.merging import merge
 from vogn_optax._distributions.operations import elbo, kl_divergence, sample
 from vogn_optax._fit.api import fit, load
 from vogn_optax._optimizer.accumulation import accumulate
-from vogn_optax._optimizer.auto import auto_vogn
 from vogn_optax._optimizer.continual import next_prior, with_prior
 from vogn_optax._optimizer.diagnostics import diagnostics
 from vogn_optax._optimizer.posterior import posterior, prior
@@ -20,6 +19,7 @@ from vogn_optax._optimizer.transform import scale_by_vogn, vogn
 from vogn_optax._prediction.calibrate import calibrate
 from vogn_optax._prediction.fitted import Fitted
 from vogn_optax._prediction.predict import predict
+from vogn_optax._training.auto import auto_vogn
 from vogn_optax._training.check_loss import check_loss
 from vogn_optax._training.laplace.api import laplace
 from vogn_optax._training.monte_carlo import monte_carlo

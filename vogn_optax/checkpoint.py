@@ -19,7 +19,7 @@ from typing import Any
 import jax
 
 from vogn_optax._distributions.basis import Basis, Rotation
-from vogn_optax._distributions.correlated import gaussian, is_calibrated
+from vogn_optax._distributions.correlated import as_cold, gaussian, is_calibrated, is_cold
 from vogn_optax._distributions.protocol import Distribution, gaussian_leaves
 from vogn_optax._optimizer.tree import prior_templates
 from vogn_optax._storage import folders
@@ -122,6 +122,8 @@ def save_posterior(
     tree = {"mean": q.mean, "scale": q.scale, "basis": q.basis, "other": variables}
     if is_calibrated(q):
         tree["calibrated"] = True
+    if is_cold(q):
+        tree["cold"] = True
     folders.write_folder(folders.locate(path), save_arguments("posterior", tree, settings))
 
 
@@ -167,7 +169,8 @@ def load_posterior(path: PathLike, params: Tree = None) -> tuple[Distribution, T
         name: Basis(**{side: Rotation(**rotation) for side, rotation in basis.items()})
         for name, basis in stored.get("basis", {}).items()
     }
-    return gaussian(mean, scale, bases, calibrated="calibrated" in stored), stored.get("other")
+    q = gaussian(mean, scale, bases, calibrated="calibrated" in stored)
+    return as_cold(q) if "cold" in stored else q, stored.get("other")
 
 
 def load_settings(path: PathLike) -> dict[str, Any] | None:

@@ -25,6 +25,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
+from jax.sharding import AbstractMesh, Mesh
 from jax.tree_util import Partial
 
 from vogn_optax._curvature.examples import BATCH_AXIS
@@ -35,10 +36,11 @@ from vogn_optax._prediction.fitted import Fitted, read_fitted
 from vogn_optax._prediction.members import Network
 from vogn_optax._prediction.predict import predict_once
 from vogn_optax._storage.migrations import unit_axis_shape
-from vogn_optax._training.adapter import Axes, Parts, check_model, model_estimator
+from vogn_optax._training.adapter import Axes, Parts, check_model, holds_key, model_estimator
 from vogn_optax._training.compiled import BatchReader, check_numeric
+from vogn_optax._training.estimator import Options
 from vogn_optax._training.step import optax_update, take_step
-from vogn_optax._util.devices import axis_tuple
+from vogn_optax._util.devices import AxisName, axis_tuple
 from vogn_optax._util.trees import Tree, unflatten_like
 
 __all__ = [
@@ -59,12 +61,23 @@ def make_train_step(
     *,
     wrt: Any = eqx.is_inexact_array,
     has_rng: bool = False,
-    **options: Any,
+    has_aux: bool = False,
+    batched_aux: bool = False,
+    sync_batch_norm: bool = False,
+    num_samples: int | None = None,
+    microbatch_size: int | None = None,
+    clip_norm: float | None = None,
+    loss_scale: float | None = None,
+    gauss_newton: bool = False,
+    mesh: Mesh | AbstractMesh | None = None,
+    sample_axis: AxisName = None,
+    donate: bool = False,
 ) -> Callable[..., tuple[Any, ...]]:
     """One jitted step for a model. Running statistics move once, whatever `num_samples` is.
 
     A model with an `eqx.nn.State` passes it to the step as `state=`. The loss then takes `state=`
     too, and returns the new state last: `(loss, state)`, or `(loss, aux, state)` with `has_aux`.
+    The keywords from `has_aux` on are those of `vogn_optax.linen.make_train_step`.
 
     Args:
         loss_fn: `loss_fn(model, batch, *args)`, the mean over a batch of each example's negative
@@ -72,19 +85,18 @@ def make_train_step(
             the model over the batch itself, under the `axis_name` that its BatchNorm uses.
         tx: As for `vogn_optax.make_train_step`. Initialise it on `eqx.filter(model, wrt)`.
         wrt: The filter that picks the trained weights. The others cost no state, noise or copy.
-        has_rng: Whether `loss_fn` takes `key=`. Draw dropout from it: a key among `args` would
-            give every example the same mask.
-        **options: As for `vogn_optax.linen.make_train_step`.
+        has_rng: Whether `loss_fn` takes `key=`. Draw dropout from it: VOGN refuses a key among
+            `args`, which would give every example the same mask.
 
     Returns:
         `step(key, model, opt_state, batch, *args, state=None, weights=None)`, which gives
         `(model, opt_state, loss)`, with `(loss, aux)` for the loss under `has_aux`. Given a
         `state`, it gives `(model, opt_state, loss, state)`.
     """
-    estimate, has_aux = model_estimator(**options), options.get("has_aux", False)
-    read = BatchReader(estimate.options.mesh)
+    estimate = model_estimator(Options.among(locals()), has_aux, batched_aux, sync_batch_norm)
+    read = BatchReader(mesh)
 
-    @eqx.filter_jit(donate="all-except-first" if estimate.options.donate else "none")
+    @eqx.filter_jit(donate="all-except-first" if donate else "none")
     def advance(kept: Any, params: Tree, opt_state: Tree, state: Any) -> Any:
         key, rest, batch, args, weights = kept
         parts = _parts(loss_fn, params, rest, state, args, has_aux, has_rng)
@@ -304,7 +316,7 @@ def _parts(
             raise TypeError(f"Given state=, loss_fn must return {wanted}.")
         return result[:2] if has_aux else result[0], result[-1]
 
-    return Parts(run, params, state, (rest, args))
+    return Parts(run, params, state, (rest, args), holds_key(args))
 
 
 def _evaluate(rest: Tree, state: Any, params: Tree, /, *inputs: Any, **keywords: Any) -> Tree:

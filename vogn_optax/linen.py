@@ -25,9 +25,11 @@ import optax
 from flax import struct
 from flax.linen.fp8_ops import OVERWRITE_WITH_GRADIENT
 from flax.training import train_state
+from jax.sharding import AbstractMesh, Mesh
 from jax.tree_util import Partial
 
 from vogn_optax._curvature.api import Moments
+from vogn_optax._curvature.batch_loss import as_batch
 from vogn_optax._curvature.examples import BATCH_AXIS
 from vogn_optax._distributions.likelihood import Likelihood
 from vogn_optax._distributions.operations import sample
@@ -36,6 +38,7 @@ from vogn_optax._models.flax_modes import batch_norm_over, beside_statistics, ev
 from vogn_optax._models.linen_model import LinenModel
 from vogn_optax._models.model_state import in_dtypes_of
 from vogn_optax._models.modules import mode_keywords
+from vogn_optax._optimizer.keywords import with_keywords
 from vogn_optax._optimizer.posterior import current_posterior, posterior
 from vogn_optax._prediction.fitted import Fitted, read_fitted
 from vogn_optax._prediction.members import Network
@@ -43,13 +46,14 @@ from vogn_optax._prediction.predict import predict_once
 from vogn_optax._training.adapter import (
     Axes,
     Parts,
-    as_batch,
     check_model,
+    holds_key,
     loss_and_aux,
     model_estimator,
     over_examples,
 )
 from vogn_optax._training.compiled import CompiledStep, jit_around_constants
+from vogn_optax._training.estimator import Options
 from vogn_optax._training.step import take_step
 from vogn_optax._util.devices import AxisName, axis_tuple
 from vogn_optax._util.trees import Tree, by_path, unboxed
@@ -106,7 +110,7 @@ class TrainState(train_state.TrainState):
         optional = {"value": value, "num_examples": num_examples}
         optional |= {"batch_loss": batch_loss, "batch": batch}
         extra_args = {"curvature": curvature} | {k: v for k, v in optional.items() if v is not None}
-        updates, opt_state = optax.with_extra_args_support(self.tx).update(
+        updates, opt_state = with_keywords(self.tx).update(
             grads, self.opt_state, self.params, **extra_args
         )
         if "variables" in kwargs:
@@ -116,25 +120,39 @@ class TrainState(train_state.TrainState):
 
 
 def make_train_step(
-    loss_fn: Callable[..., Any], **options: Any
+    loss_fn: Callable[..., Any],
+    *,
+    has_aux: bool = False,
+    batched_aux: bool = False,
+    sync_batch_norm: bool = False,
+    num_samples: int | None = None,
+    microbatch_size: int | None = None,
+    clip_norm: float | None = None,
+    loss_scale: float | None = None,
+    gauss_newton: bool = False,
+    mesh: Mesh | AbstractMesh | None = None,
+    sample_axis: AxisName = None,
+    donate: bool = False,
 ) -> Callable[..., tuple[TrainState, Any]]:
     """One jitted step for a `TrainState`. Running statistics move once, whatever `num_samples` is.
+
+    The keywords from `num_samples` on are those of `vogn_optax.make_train_step`.
 
     Args:
         loss_fn: `loss_fn(model, batch, *args)`, the mean over a batch of each example's negative
             log-likelihood. For sequences that is `(token_losses * mask).sum(-1).mean()`.
             `model(...)` calls `apply_fn` with sampled weights, the state's variables and fresh
             random streams. It takes `rngs=` and `mutable=` as `apply` does.
-        **options: Those of `vogn_optax.make_train_step`, and three more. `has_aux` says that
-            `loss_fn` returns `(loss, aux)`; `aux` is averaged like the loss. With `batched_aux` it
-            keeps a row for each example, as logits for a metric must, which costs VOGN one more
-            forward pass. With `sync_batch_norm`, BatchNorm averages over all devices' examples.
+        has_aux: Whether `loss_fn` returns `(loss, aux)`. `aux` is averaged like the loss.
+        batched_aux: Whether `aux` keeps a row for each example instead, as logits for a metric
+            must. That costs VOGN one more forward pass.
+        sync_batch_norm: Whether BatchNorm averages over all devices' examples.
 
     Returns:
         `step(key, state, batch, *args, weights=None)`, which gives `(state, loss)`, or
         `(state, (loss, aux))` with `has_aux`. The module's example shows it in use.
     """
-    estimate = model_estimator(**options)
+    estimate = model_estimator(Options.among(locals()), has_aux, batched_aux, sync_batch_norm)
 
     def step(key: Any, state: TrainState, batch: Tree, *args: Any, weights: Any = None) -> Any:
         parts = _split(loss_fn, state, args)
@@ -143,10 +161,7 @@ def make_train_step(
             variables = m.aux.state
             if OVERWRITE_WITH_GRADIENT in variables:
                 q = current_posterior(state.opt_state, state.params, with_tracked=False)
-                drawn, has_aux = (
-                    parts._replace(params=sample(key, q)),
-                    options.get("has_aux", False),
-                )
+                drawn = parts._replace(params=sample(key, q))
                 scales = _fp8_scales(drawn, batch, key, weights, has_aux, m.loss)
                 variables = type(variables)({**variables, OVERWRITE_WITH_GRADIENT: scales})
             moved = state.replace(tx=tx).apply_gradients(
@@ -162,7 +177,7 @@ def make_train_step(
         state, result = step(key, state.replace(variables=variables), batch, *args, weights=weights)
         return (state.replace(variables=None), result), state.variables
 
-    advance = jit_around_constants(apart, estimate.options.donate)
+    advance = jit_around_constants(apart, donate)
 
     def call(key: Any, state: TrainState, batch: Tree, *args: Any, weights: Any = None) -> Any:
         _check_state(state)
@@ -170,8 +185,8 @@ def make_train_step(
         (trained, result), variables = advance(trained, state.variables, key, batch, args, weights)
         return trained.replace(variables=jax.tree.map(jnp.asarray, variables)), result
 
-    jitted = jax.jit(step, donate_argnums=1 if estimate.options.donate else ())
-    return CompiledStep(jitted, batch_position=2, mesh=estimate.options.mesh, call=call)
+    jitted = jax.jit(step, donate_argnums=1 if donate else ())
+    return CompiledStep(jitted, batch_position=2, mesh=mesh, call=call)
 
 
 def predict(key: Any, state: TrainState, /, *inputs: Any, q: Any = None, **options: Any) -> Tree:
@@ -313,7 +328,7 @@ def _split(loss_fn: Callable[..., Any], state: TrainState, args: tuple[Any, ...]
         with batch_norm_over(axes):
             return loss_fn(model, batch, *parts.constants), model.variables
 
-    return Parts(run, state.params, state.variables, args)
+    return Parts(run, state.params, state.variables, args, holds_key(args))
 
 
 def _evaluate(

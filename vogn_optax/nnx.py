@@ -20,9 +20,11 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 from flax import nnx
+from jax.sharding import AbstractMesh, Mesh
 from jax.tree_util import Partial
 
 from vogn_optax._curvature.api import Moments
+from vogn_optax._curvature.examples import BATCH_AXIS
 from vogn_optax._distributions.likelihood import Likelihood
 from vogn_optax._fit.api import fit_network
 from vogn_optax._models.flax_modes import batch_norm_over, beside_statistics, evaluation_mode
@@ -31,35 +33,59 @@ from vogn_optax._optimizer.posterior import posterior
 from vogn_optax._prediction.fitted import Fitted, read_fitted
 from vogn_optax._prediction.members import Network
 from vogn_optax._prediction.predict import predict_once
-from vogn_optax._training.adapter import Axes, Parts, check_model, model_estimator
+from vogn_optax._training.adapter import Axes, Parts, check_model, holds_key, model_estimator
 from vogn_optax._training.compiled import CompiledStep, jit_around_constants
+from vogn_optax._training.estimator import Options
 from vogn_optax._training.step import take_step
+from vogn_optax._util.devices import AxisName
 from vogn_optax._util.trees import Tree, by_path, is_hijax, unflatten_like
 
-__all__ = ["apply_fn", "batch_norm_mask", "check_loss", "fit", "load", "make_train_step", "predict"]
+__all__ = [
+    "apply_fn",
+    "batch_loss",
+    "batch_norm_mask",
+    "check_loss",
+    "fit",
+    "load",
+    "make_train_step",
+    "predict",
+]
 
 # Weights that are not trained stay as they are, and so do random streams.
 _CONSTANT = (nnx.Param, nnx.RngState)
 
 
-def make_train_step(loss_fn: Callable[..., Any], **options: Any) -> Callable[..., Any]:
+def make_train_step(
+    loss_fn: Callable[..., Any],
+    *,
+    has_aux: bool = False,
+    batched_aux: bool = False,
+    sync_batch_norm: bool = False,
+    num_samples: int | None = None,
+    microbatch_size: int | None = None,
+    clip_norm: float | None = None,
+    loss_scale: float | None = None,
+    gauss_newton: bool = False,
+    mesh: Mesh | AbstractMesh | None = None,
+    sample_axis: AxisName = None,
+    donate: bool = False,
+) -> Callable[..., Any]:
     """One jitted step that updates a model and its `nnx.Optimizer` in place.
 
     Running statistics move once, whatever `num_samples` is. Dropout draws from the step's key,
-    differently for each example, and the model's own random streams stay as they are.
+    differently for each example, and the model's own random streams stay as they are. The
+    keywords are those of `vogn_optax.linen.make_train_step`.
 
     Args:
         loss_fn: `loss_fn(model, batch, *args)`, the mean over a batch of each example's negative
             log-likelihood. For sequences that is `(token_losses * mask).sum(-1).mean()`.
             `args` may hold NNX objects, such as `nnx.Rngs`, which are treated as the model is.
-        **options: As for `vogn_optax.linen.make_train_step`.
 
     Returns:
         `step(key, model, optimizer, batch, *args, weights=None)`, which gives the loss, or
         `(loss, aux)` with `has_aux`. The module's example shows it in use.
     """
-    estimate = model_estimator(**options)
-    donate = estimate.options.donate
+    estimate = model_estimator(Options.among(locals()), has_aux, batched_aux, sync_batch_norm)
 
     def step(
         key: Any,
@@ -83,9 +109,33 @@ def make_train_step(loss_fn: Callable[..., Any], **options: Any) -> Callable[...
         return m.aux.result
 
     jitted = nnx.jit(step, donate_argnums=(1, 2) if donate else ())
-    return CompiledStep(
-        jitted, batch_position=3, mesh=estimate.options.mesh, call=_in_place(step, donate)
-    )
+    return CompiledStep(jitted, batch_position=3, mesh=mesh, call=_in_place(step, donate))
+
+
+def batch_loss(loss_fn: Callable[..., Any], model: nnx.Module, *args: Any) -> Callable[..., Any]:
+    """The `batch_loss=` that `track_posterior` needs, in a training step of your own.
+
+    It runs `loss_fn(model, batch, *args)` on copies, so running statistics, metrics and random
+    streams stay as they are.
+
+    Examples:
+        >>> from flax import nnx
+        >>> model, batch = nnx.Linear(3, 1, rngs=nnx.Rngs(0)), jnp.eye(3)
+        >>> optimizer = nnx.Optimizer(model, vo.track_posterior(optax.sgd(0.1), 3), wrt=nnx.Param)
+        >>> loss_fn = lambda model, batch: jnp.mean(model(batch) ** 2) / 2
+        >>> grads, loss = nnx.grad(loss_fn)(model, batch), vo.nnx.batch_loss(loss_fn, model)
+        >>> _ = optimizer.update(model, grads, batch_loss=loss, batch=batch)
+    """
+    graph, state = nnx.split(_without_hijax((model, args)))
+    state = jax.tree.map(lambda x: x, state)
+
+    def of_params(params: Tree, batch: Tree) -> Any:
+        model, args = nnx.merge(graph, state, copy=True)
+        nnx.update(model, params)
+        with batch_norm_over((BATCH_AXIS,), model, args), nnx.var_defaults(hijax=False):
+            return loss_fn(model, batch, *args)
+
+    return of_params
 
 
 def predict(
@@ -224,7 +274,9 @@ def _split(
         return result, {"model": nnx.state(model), "args": nnx.state(args)}
 
     constants = (keys, args_keys), frozen, (args_fixed, args_arrays)
-    return Parts(run, params, {"model": state, "args": args_state}, constants)
+    return Parts(
+        run, params, {"model": state, "args": args_state}, constants, holds_key(args_arrays)
+    )
 
 
 def _network(build: Any) -> Network:

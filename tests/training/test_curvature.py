@@ -1,4 +1,4 @@
-"""A look at the curvature, against closed forms and dense matrices."""
+"""An estimate of the curvature, against closed forms and dense matrices."""
 
 import jax
 import jax.numpy as jnp
@@ -10,8 +10,8 @@ from jax import lax
 import vogn_optax as vo
 from tests import dense
 from tests.oracles import assert_close, loop_grads, normal
-from vogn_optax._curvature.estimate import look, probe
-from vogn_optax._distributions.look import loss_factor
+from vogn_optax._curvature.estimate import Devices, curvature, loss_scale
+from vogn_optax._optimizer.loss_factor import LossProbe, loss_factor
 from vogn_optax.likelihoods import Bernoulli, Categorical, Likelihood, Normal, Poisson
 
 KEY = jax.random.key(0)
@@ -92,7 +92,7 @@ def test_a_network_in_float16_gets_the_dense_matrix_along_a_basis_on_the_fast_pa
         return Categorical().nll(network(params, x, jnp.float16), 0)
 
     q, x = dense.random_gaussian(0, {"a": (4, 5), "b": (5, 3)}, 2), normal(1, 3000, 4)
-    found = jax.jit(look(loss_fn))(KEY, q, x)
+    found = jax.jit(curvature(loss_fn))(KEY, q, x)
     p = np.asarray(jax.nn.softmax(network(q.mean, x)))
     fisher = p[:, :, None] * (np.eye(3) - p[:, None])
     jacobians = jax.jit(jax.vmap(jax.jacobian(network), (None, 0)))(q.mean, x)
@@ -100,7 +100,7 @@ def test_a_network_in_float16_gets_the_dense_matrix_along_a_basis_on_the_fast_pa
         rotated = jacobian.reshape(len(x), 3, -1) @ dense.basis_matrix(q.basis[f"/{name}"], 0)
         expected = np.einsum("nci,ncd,ndi->i", rotated, fisher, rotated) / len(x)
         np.testing.assert_allclose(found.squares[name].ravel() ** 0.5, expected**0.5, 0.1)
-    assert found.spread == found.bend == 0
+    assert found.probe == (0, 0)
 
 
 def test_a_likelihood_that_the_loss_does_not_use_is_not_its_curvature():
@@ -109,7 +109,7 @@ def test_a_likelihood_that_the_loss_does_not_use_is_not_its_curvature():
         return (w - y) ** 2 / 2, Normal(0.1).nll(w, y)
 
     y = normal(0, 50)
-    found = jax.jit(look(loss_fn, has_aux=True))(KEY, around(0.0), y)
+    found = jax.jit(curvature(loss_fn, has_aux=True))(KEY, around(0.0), y)
     assert_close(found.squares, np.mean(y**2))
     with pytest.raises(ValueError, match="built on a likelihood"):
         gauss_newton(loss_fn, 0.0, y, has_aux=True)
@@ -117,8 +117,8 @@ def test_a_likelihood_that_the_loss_does_not_use_is_not_its_curvature():
 
 def test_a_noise_that_nobody_gave_is_the_size_of_the_residuals():
     y = normal(0, 50, 3, scale=0.1)
-    found = jax.jit(look(lambda w, y: Normal().nll(w, y).mean()))(KEY, around(jnp.zeros(3)), y)
-    factor = loss_factor(found.spread, found.bend)
+    found = jax.jit(curvature(lambda w, y: Normal().nll(w, y).mean()))(KEY, around(jnp.zeros(3)), y)
+    factor = loss_factor(found.probe.ratio)
     np.testing.assert_allclose(found.squares / factor**2, 1 / np.mean(y**2), 1e-4)
 
 
@@ -128,7 +128,7 @@ def test_squares_and_samples_are_weighted_means_over_all_devices(clip_norm):
         return jnp.sin(x @ w)
 
     w, x, weights = normal(0, 2), 1 + normal(1, 12, 2), np.array([1.0] * 7 + [0] * 5, "f")
-    looked = look(loss_fn, microbatch_size=4, clip_norm=clip_norm)
+    estimate = curvature(loss_fn, microbatch_size=4, clip_norm=clip_norm)
 
     @jax.jit
     @jax.shard_map(
@@ -136,15 +136,17 @@ def test_squares_and_samples_are_weighted_means_over_all_devices(clip_norm):
         in_specs=(jax.P(), jax.P("d"), jax.P("d")),
         out_specs=jax.P(),
     )
-    def looks(keys, x, weights):
-        return lax.map(lambda key: looked(key, around(w), x, weights=weights, axis_name="d"), keys)
+    def estimates(keys, x, weights):
+        return lax.map(
+            lambda key: estimate(key, around(w), x, weights=weights, devices=Devices(("d",))), keys
+        )
 
-    found = looks(jax.random.split(KEY, 400), jnp.where(weights[:, None], x, np.nan), weights)
+    found = estimates(jax.random.split(KEY, 400), jnp.where(weights[:, None], x, np.nan), weights)
     grads = loop_grads(loss_fn, w, x[:7])
     assert_close(found.squares[0], np.mean(grads**2, 0))
     products = np.einsum("kgi,kgj->ij", found.samples, found.samples) / 400
     assert_close(products, grads.T @ grads / 7, 0.2)
-    assert np.isfinite(found.spread).all()
+    assert np.isfinite(found.probe.squared_slope).all()
 
 
 X = normal(0, 2000, 3)
@@ -167,15 +169,19 @@ def logistic(w, example):
     ids=["token_mean", "times_1000", "absolute_error", "mixed_units", "no_bend"],
 )
 def test_the_scale_of_a_loss_is_found_however_wide_the_posterior(loss_fn, params, batch, factor):
-    probed = jax.jit(probe(loss_fn))
+    probed = jax.jit(loss_scale(loss_fn))
     for stddev in (1e-6, 1e-4 if loss_fn is logistic else 1.0):
         found = [probed(key, around(params, stddev), batch) for key in jax.random.split(KEY, 8)]
-        assert loss_factor(*np.mean(found, 0)) == pytest.approx(factor, rel=0.2 * (factor != 1))
+        assert loss_factor(np.divide(*np.mean(found, 0))) == pytest.approx(
+            factor, rel=0.2 * (factor != 1)
+        )
 
 
 def test_the_factor_is_one_near_one_and_for_nonsense_and_has_no_jump():
-    spread = jnp.array([0, 1, 1, np.nan, np.inf, 0, 0.51, 1.99])
-    np.testing.assert_array_equal(loss_factor(spread, jnp.array([0, 0, -1, 1, 1, 1, 1, 1])), 1)
+    slope = jnp.array([0, 1, 1, np.nan, np.inf, 0, 0.51, 1.99])
+    np.testing.assert_array_equal(
+        loss_factor(LossProbe(slope, jnp.array([0, 0, -1, 1, 1, 1, 1, 1])).ratio), 1
+    )
     ratios = np.geomspace(0.1, 10, 200)
     factors = loss_factor(ratios, 1.0)
     assert np.abs(np.diff(np.log(factors))).max() < 0.05

@@ -123,7 +123,8 @@ def grad_moments(
         weights: Any = None,
         basis: Bases | None = None,
     ) -> Moments:
-        curvature = fisher(params, batch, *args, key=key, weights=weights, basis=basis).curvature
+        found = fisher(params, batch, *args, key=key, weights=weights, basis=basis)
+        curvature = jax.tree.map(lambda h: h / found.aux.unit.astype(h.dtype), found.curvature)
         return plain(params, batch, *args, key=key, weights=weights)._replace(curvature=curvature)
 
     return moments

@@ -1,30 +1,28 @@
-"""One look at the curvature of a loss, for a posterior around weights that are not sampled."""
+"""One batch's estimate of the curvature, which `track_posterior` and `laplace` accumulate."""
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import optax
 from jax import lax
 
 from vogn_optax._curvature.api import moments_of, stacked_grads
 from vogn_optax._curvature.engine import BatchGradient
 from vogn_optax._curvature.fisher import FisherLoss, traits_of
 from vogn_optax._curvature.inputs import Loss, batch_size, checked_weights
-from vogn_optax._curvature.loss_factor import slope_and_bend
+from vogn_optax._curvature.probe import probe_loss
 from vogn_optax._curvature.traces import Traits
 from vogn_optax._distributions.basis import Bases, Basis
-from vogn_optax._distributions.look import Look
-from vogn_optax._distributions.marking import Tally
+from vogn_optax._distributions.marking import LabelSums
 from vogn_optax._distributions.protocol import Distribution, leaf_bases
+from vogn_optax._optimizer.keywords import CurvatureEstimate
+from vogn_optax._optimizer.loss_factor import LossProbe
 from vogn_optax._util.checks import typed_key
 from vogn_optax._util.devices import (
-    AxisName,
-    axis_tuple,
-    cast_to_varying,
     compiler_sharded,
-    varying_axes,
 )
 from vogn_optax._util.trees import Tree, unflatten_like, wide_dtype, widen
 
@@ -33,12 +31,12 @@ _FEW_WEIGHTS, _FEW_ENTRIES = 8192, 2**26
 
 
 class Gradients(NamedTuple):
-    """`squares` and `samples` of a `Look`, with the mean loss, and a likelihood's mean tally."""
+    """Those of a `CurvatureEstimate`, with the mean loss, and a likelihood's mean sums."""
 
     squares: Tree
     samples: Tree
     loss: jax.Array
-    tally: Tally | None
+    sums: LabelSums | None
 
 
 class Inspector(NamedTuple):
@@ -97,74 +95,98 @@ class Inspector(NamedTuple):
         return jnp.where(jax.random.key_data(key)[0] & 1, loss, -loss), loss
 
 
-def look(
-    loss_fn: Callable[..., Any],
-    *,
-    has_aux: bool = False,
-    has_rng: bool = False,
-    microbatch_size: int | None = None,
-    clip_norm: float | None = None,
-    loss_scale: float | None = None,
-) -> Callable[..., Look]:
-    """`fn(key, q, batch, *args, weights=None, axis_name=None) -> Look`, at the mean of `q`.
+class Devices(NamedTuple):
+    """The device axes to average over. Where an axis's flag is False, each device keeps its own."""
 
-    The options are those of `grad_moments`, and `axis_name` is that of `monte_carlo`. Where the
-    loss names a likelihood, `spread` and `bend` are 0. The exception is a Gaussian whose noise was
-    not given: their ratio is then the size of the residuals.
+    axes: tuple[Any, ...] = ()
+    are_shared: tuple[Any, ...] | None = None
+
+    def own_key(self, key: Any) -> jax.Array:
+        """Another key for each device that shares the model."""
+        key = typed_key(key)
+        for axis, is_shared in self._pairs():
+            other = jax.random.fold_in(key, lax.axis_index(axis))
+            key = other if is_shared is True else jnp.where(is_shared, other, key)
+        return key
+
+    def average(self, weights: Any, tree: Tree, power: float = 1) -> Tree:
+        """The sum over devices, by a power of their shares of the examples."""
+        if not self.axes:
+            return tree
+        own = jnp.float32(1) if weights is None else jnp.sum(weights, dtype=jnp.float32)
+        share = _ratio(own, self._sum(own)) ** power
+        return self._sum(jax.tree.map(lambda x: x * share.astype(x.dtype), tree))
+
+    def _sum(self, tree: Tree) -> Tree:
+        for axis, is_shared in self._pairs():
+            total = lax.psum(tree, axis)
+            tree = total if is_shared is True else optax.tree.where(is_shared, total, tree)
+        return tree
+
+    def _pairs(self) -> Iterable[tuple[Any, Any]]:
+        return zip(self.axes, self.are_shared or [True] * len(self.axes), strict=True)
+
+
+ONE_DEVICE = Devices()
+
+
+def curvature(
+    loss_fn: Callable[..., Any], *, has_aux: bool = False, has_rng: bool = False, **options: Any
+) -> Callable[..., CurvatureEstimate]:
+    """`fn(key, q, batch, *args, weights=None, devices=ONE_DEVICE)`, at the mean of `q`.
+
+    `options` are the fields of `Inspector`. Where the loss names a likelihood, the probe is 0. The
+    exception is a Gaussian whose noise was not given: its ratio is then the size of the residuals.
     """
-    inspector = Inspector(Loss(loss_fn, has_aux, has_rng), microbatch_size, clip_norm, loss_scale)
+    inspector = Inspector(Loss(loss_fn, has_aux, has_rng), **options)
 
-    def looked(
+    def estimate(
         key: Any,
         q: Distribution,
         batch: Tree,
         *args: Any,
         weights: Any = None,
-        axis_name: AxisName = None,
-    ) -> Look:
+        devices: Devices = ONE_DEVICE,
+    ) -> CurvatureEstimate:
         traits = traits_of(inspector.loss, q.mean, batch, args)
-        key, average = _across_devices(key, weights, axis_name)
+        key, average = devices.own_key(key), functools.partial(devices.average, weights)
         found = inspector.gradients(traits, key, q.mean, q.basis, batch, args, weights)
-        if found.tally is None:
-            scale = slope_and_bend(
-                inspector.loss, traits, microbatch_size, key, q, batch, args, weights, average
-            )
+        squares, samples = average(found.squares), average(found.samples, power=0.5)
+        if found.sums is None:
+            given = key, q, batch, args, weights, average
+            probe = probe_loss(inspector.loss, traits, inspector.microbatch_size, *given)
         else:
-            scale = _unfitted_noise(average(found.tally))
-        return Look(average(found.squares), average(found.samples, power=0.5), *scale)
+            sums = average(found.sums)
+            squares = jax.tree.map(lambda h: h / sums.unit.astype(h.dtype), squares)
+            samples = jax.tree.map(lambda g: g * lax.rsqrt(sums.unit).astype(g.dtype), samples)
+            probe = _unfitted_noise(sums)
+        return CurvatureEstimate(squares, samples, probe, jnp.asarray(traits.is_linear))
 
-    return looked
+    return estimate
 
 
-def probe(
-    loss_fn: Callable[..., Any],
-    *,
-    has_aux: bool = False,
-    has_rng: bool = False,
-    microbatch_size: int | None = None,
-    clip_norm: float | None = None,
-    loss_scale: float | None = None,
-) -> Callable[..., tuple[jax.Array, jax.Array]]:
-    """As `look`, for (spread, bend) alone, to go with squared gradients of the loss itself.
+def loss_scale(
+    loss_fn: Callable[..., Any], *, has_aux: bool = False, has_rng: bool = False, **options: Any
+) -> Callable[..., LossProbe]:
+    """As `curvature`, for the probe alone, to go with squared gradients of the loss itself.
 
-    It therefore measures a loss that names a likelihood too. It takes no gradient, so `clip_norm`
-    and `loss_scale` play no part.
+    It therefore measures a loss that names a likelihood too.
     """
-    loss = Loss(loss_fn, has_aux, has_rng)
+    loss, microbatch_size, *_ = Inspector(Loss(loss_fn, has_aux, has_rng), **options)
 
-    def probed(
+    def probe(
         key: Any,
         q: Distribution,
         batch: Tree,
         *args: Any,
         weights: Any = None,
-        axis_name: AxisName = None,
-    ) -> tuple[jax.Array, jax.Array]:
+        devices: Devices = ONE_DEVICE,
+    ) -> LossProbe:
         traits = traits_of(loss, q.mean, batch, args)
-        key, average = _across_devices(key, weights, axis_name)
-        return slope_and_bend(loss, traits, microbatch_size, key, q, batch, args, weights, average)
+        key, average = devices.own_key(key), functools.partial(devices.average, weights)
+        return probe_loss(loss, traits, microbatch_size, key, q, batch, args, weights, average)
 
-    return probed
+    return probe
 
 
 def _reduced(grads: Tree, losses: jax.Array, extras: Tree, bases: Bases) -> tuple[Tree, ...]:
@@ -186,28 +208,9 @@ def _reduced(grads: Tree, losses: jax.Array, extras: Tree, bases: Bases) -> tupl
     return unflatten_like(grads, squares), samples, *means
 
 
-def _unfitted_noise(tally: Tally) -> tuple[jax.Array, jax.Array]:
-    labels = jnp.where(tally.unfitted > 0.999 * tally.labels, tally.labels, 0)
-    return jnp.sqrt(tally.squared_errors * labels), labels
-
-
-def _across_devices(
-    key: Any, weights: Any, axis_name: AxisName
-) -> tuple[jax.Array, Callable[..., Tree]]:
-    """This device's key, and a sum over devices by a power of their shares of the examples."""
-    key, axes = typed_key(key), axis_tuple(axis_name)
-    if not axes:
-        return key, lambda tree, power=1: tree
-    for axis in axes:
-        key = jax.random.fold_in(key, lax.axis_index(axis))
-    own = jnp.float32(1) if weights is None else jnp.sum(weights, dtype=jnp.float32)
-    own = cast_to_varying(own, varying_axes(key))
-    share = _ratio(own, lax.psum(own, axes))
-
-    def average(tree: Tree, power: float = 1) -> Tree:
-        return lax.psum(jax.tree.map(lambda x: x * (share**power).astype(x.dtype), tree), axes)
-
-    return key, average
+def _unfitted_noise(sums: LabelSums) -> LossProbe:
+    labels = jnp.where(sums.unfitted > 0.999 * sums.labels, sums.labels, 0)
+    return LossProbe(jnp.sqrt(sums.squared_errors) * jnp.sqrt(labels), labels)
 
 
 def _ratio(above: jax.Array, below: jax.Array) -> jax.Array:

@@ -10,23 +10,19 @@ from jax.sharding import PartitionSpec
 from vogn_optax._curvature.inputs import Loss, batch_size, example_keys
 from vogn_optax._curvature.placement import run_placed
 from vogn_optax._curvature.traces import MarkedTrace, Traits
-from vogn_optax._distributions.marking import DIALS, GAIN, Tally
+from vogn_optax._distributions.marking import FAINT, NUM_COUNTERS, LabelSums
 from vogn_optax._util.checks import typed_key
 from vogn_optax._util.devices import cast_to_varying, varying_axes
 from vogn_optax._util.trees import Tree, wide_dtype
 
-# The marks ask only whether their cotangent is 0. This factor on the loss leaves them that answer,
-# and makes the gradient of its other terms vanish.
-_FAINT = 2.0**-64
-
 
 class FisherLoss(Loss):
-    """A `Loss` that is built on `likelihood.nll`. Its aux is the `Tally`."""
+    """A `Loss` that is built on `likelihood.nll`. Its aux is the `LabelSums`."""
 
     def gradient(
         self, params: Tree, args: tuple[Any, ...], scale: jax.Array | None = None
     ) -> Callable[[Tree], Any]:
-        """The function from (example, key) to (a random root, (loss, tally))."""
+        """The function from (example, key) to (a random root, (loss, sums))."""
 
         gain = jnp.ones(()) if scale is None else scale
 
@@ -39,16 +35,16 @@ class FisherLoss(Loss):
                     "vo.likelihoods.Categorical().nll(logits, label)."
                 )
 
-            def faint(params: Tree, dials: jax.Array) -> tuple[jax.Array, jax.Array]:
-                loss = trace(key, {GAIN: gain, DIALS: dials}, params)
+            def faint(params: Tree, counters: jax.Array) -> tuple[jax.Array, jax.Array]:
+                loss = trace(key, gain, counters, params)
                 if loss.dtype == jnp.float16:
                     raise TypeError("Leave the result of likelihood.nll in float32, not float16.")
-                return _FAINT * loss, loss
+                return FAINT * loss, loss
 
-            dials = jnp.zeros(len(Tally._fields), wide_dtype(*jax.tree.leaves(params)))
-            dials = cast_to_varying(dials, varying_axes(params))
-            (grad, sums), loss = jax.grad(faint, (0, 1), has_aux=True)(params, dials)
-            return grad, (loss, Tally(*sums))
+            shape, dtype = (trace.num_calls, NUM_COUNTERS), wide_dtype(*jax.tree.leaves(params))
+            counters = cast_to_varying(jnp.zeros(shape, dtype), varying_axes(params))
+            (grad, rows), loss = jax.grad(faint, (0, 1), has_aux=True)(params, counters)
+            return grad, (loss, _joined_calls(rows))
 
         return root
 
@@ -60,6 +56,21 @@ class FisherLoss(Loss):
             )
         examples, _ = super().keyed_examples(params, batch, key)
         return examples, example_keys(typed_key(key), batch_size(examples))
+
+
+def _joined_calls(rows: jax.Array) -> LabelSums:
+    """The sums over all of an example's calls of `nll`, from a row of counters for each.
+
+    Calls on the same outputs are parts of one label, as in mixup or label smoothing, as far as
+    their weights add up to 1. Beyond that they are repeated measurements.
+    """
+    sums = LabelSums(*rows[:, :-1].sum(0))
+    if len(rows) == 1:
+        return sums
+    roots, fingerprints = jnp.sqrt(rows[:, -2]), rows[:, -1]
+    is_shared = jnp.isclose(fingerprints[:, None], fingerprints[None], 1e-5, 0)
+    joined = jnp.sum(jnp.outer(roots, roots), where=is_shared)
+    return sums._replace(weights=jnp.maximum(jnp.minimum(sums.labels, joined), sums.weights))
 
 
 def traits_of(loss: Loss, params: Tree, batch: Tree, args: tuple[Any, ...]) -> Traits:

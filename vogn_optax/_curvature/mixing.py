@@ -40,6 +40,7 @@ _LINEAR = frozenset(
     ]
 )
 _REORDERING = frozenset(["rev", "sort", "cumsum", "cumprod", "cummax", "cummin", "cumlogsumexp"])
+_SHIFTING = frozenset(["slice", "pad", "reduce_window_sum", "reduce_window_max", "fft"])
 _TRIALS = 4
 
 
@@ -55,14 +56,9 @@ def check_separate_examples(
     for axis in device_axes:
         loss_fn = functools.partial(with_lone_axis, axis, loss_fn)
 
-    def shapes(*leading: int) -> Tree:
-        return jax.tree.map(
-            lambda x: jax.ShapeDtypeStruct((*leading, *np.shape(x)[1:]), jax.typeof(x).dtype), batch
-        )
-
-    reader = _Reader(is_strict)
-    reader.read(jax.make_jaxpr(loss_fn, axis_env=[(BATCH_AXIS, 2)])(shapes(_MARK)), [])
-    if reader.is_suspicious and not _is_additive(loss_fn, shapes(2, 2), is_strict):
+    if _is_suspicious(loss_fn, _resized(batch, 0, _MARK), is_strict) and not _is_additive(
+        loss_fn, _resized(batch, 0, 2, 2), is_strict
+    ):
         on_tokens = (
             " Sum over an example's tokens before the mean over examples, or keep a mean over all "
             "the tokens and wrap your own optimizer in track_posterior."
@@ -76,9 +72,31 @@ def check_separate_examples(
         )
 
 
+def is_plainly_separable(loss_fn: Callable[[Tree], Any], batch: Tree, axis: int = 0) -> bool:
+    """Whether the trace shows that `axis` may have any length, and that its entries never meet."""
+    try:
+        return not _is_suspicious(loss_fn, _resized(batch, axis, _MARK), is_strict=False)
+    except Exception:  # A model may refuse a shape in any way.
+        return False
+
+
 def with_lone_axis(name: Any, fn: Callable[..., Tree], *operands: Tree) -> Tree:
     """`fn(*operands)` under an axis of size 1, so that a collective over it changes nothing."""
     return jax.vmap(lambda: fn(*operands), axis_size=1, axis_name=name, out_axes=None)()
+
+
+def _resized(batch: Tree, axis: int, *lengths: int) -> Tree:
+    def resized(x: Any) -> jax.ShapeDtypeStruct:
+        shape = *np.shape(x)[:axis], *lengths, *np.shape(x)[axis + 1 :]
+        return jax.ShapeDtypeStruct(shape, jax.typeof(x).dtype)
+
+    return jax.tree.map(resized, batch)
+
+
+def _is_suspicious(loss_fn: Callable[[Tree], Any], shapes: Tree, is_strict: bool) -> bool:
+    reader = _Reader(is_strict)
+    reader.read(jax.make_jaxpr(loss_fn, axis_env=[(BATCH_AXIS, 2)])(shapes), [])
+    return reader.is_suspicious
 
 
 class _Reader:
@@ -118,6 +136,10 @@ class _Reader:
                 params["slice_sizes"][axis] < _MARK
                 for axis in set(inputs[0]) - set(params["dimension_numbers"].operand_batching_dims)
             )
+        if name == "conv_general_dilated":
+            self.is_suspicious |= bool(set(inputs[0]) & set(params["dimension_numbers"][0][1:]))
+        if name in _SHIFTING and inputs[0] and not outputs[0]:
+            self.is_suspicious = True
         self.is_suspicious |= any(len(axes) > 1 for axes in outputs)
         return [not axes and (any(pooled) or any(inputs)) for axes in outputs]
 

@@ -6,7 +6,8 @@ from typing import Any
 import jax
 from jax.sharding import PartitionSpec
 
-from vogn_optax._util.devices import cast_to_varying, mesh_of, over_arrays, unchecked, varying_axes
+from vogn_optax._jaxpr.walk import without_vma_check
+from vogn_optax._util.devices import cast_to_varying, mesh_of, over_arrays, varying_axes
 from vogn_optax._util.trees import Tree
 
 # (params, examples, args) -> (trees shaped like params, the loss, anything else)
@@ -39,11 +40,11 @@ def run_placed(
     except (AssertionError, ValueError):
         # With check_vma, JAX rejects collectives over a vmap axis, so the loss can only be asked
         # about them once the check is off. Any other cause of the error is the caller's to see.
-        answers: list[bool] = []
-        unchecked(lambda *given: answers.append(mixes_examples(*given)), params, examples, args)
-        if not any(answers):
-            raise
-        return unchecked(fn, params, examples, args)
+        with without_vma_check():
+            if not mixes_examples(params, examples, args):
+                raise
+            result = fn(params, examples, args)
+        return cast_to_varying(result, varying_axes(params, examples, args))
 
 
 def spec_of(array: Any) -> PartitionSpec:

@@ -12,7 +12,9 @@ from jax import lax
 
 from vogn_optax._curvature.examples import BATCH_AXIS
 from vogn_optax._curvature.rewrite import jaxprs
-from vogn_optax._distributions.marking import DIALS, GAIN, KEY_WORDS, MARKING
+from vogn_optax._distributions.marking import COUNTERS, GAIN, MARKING
+from vogn_optax._jaxpr.linearity import is_linear_model
+from vogn_optax._jaxpr.placeholders import placeholder_name
 from vogn_optax._jaxpr.walk import (
     bind,
     called_jaxpr,
@@ -36,43 +38,53 @@ class Traits(NamedTuple):
     has_float16: bool
     has_bfloat16: bool
     mixes_examples: bool
+    is_linear: bool
 
 
 class MarkedTrace:
-    """A function to a scalar, traced with marking on. `size` binds `BATCH_AXIS`."""
+    """A loss of weights and data, traced with marking on. `size` binds `BATCH_AXIS`."""
 
     def __init__(self, fn: Callable[..., jax.Array], *operands: Tree, size: int | None = None):
         with MARKING(True):
             axes = [] if size is None else [(BATCH_AXIS, size)]
             self._jaxpr = jax.make_jaxpr(fn, axis_env=axes)(*operands)
+        self._num_weights = len(jax.tree.leaves(operands[0]))
+        self.num_calls = sum(placeholder_name(eqn) == COUNTERS for eqn in walk(self._jaxpr))
 
     def traits(self) -> Traits:
         """Its traits. A likelihood that only `aux` reads does not count."""
         used, _ = without_dead_code(self._jaxpr)
         outputs = (var.aval for eqn in walk(used) for var in eqn.outvars)
         return Traits(
-            any(map(_placeholder, walk(used))),
+            any(map(placeholder_name, walk(used))),
             jaxprs.has_convolution(used),
             jaxprs.has_float16(used),
             any(getattr(aval, "dtype", None) == jnp.bfloat16 for aval in outputs),
             jaxprs.mixes_examples(used),
+            is_linear_model(self._jaxpr, self._num_weights),
         )
 
-    def __call__(self, key: jax.Array, given: dict[str, Any], *operands: Tree) -> jax.Array:
-        """Its value with the `given` gain and dials, and other key words wherever a mark runs."""
+    def __call__(
+        self, key: jax.Array, gain: jax.Array, counters: jax.Array, *operands: Tree
+    ) -> jax.Array:
+        """Its value, with a row of `counters` for each call of `nll`, and a new key at each run."""
         words = _branched(jax.random.key_data(key)[:2], 0)
+        given = {GAIN: gain, COUNTERS: counters}
         (value,) = _run(self._jaxpr, words, given, jax.tree.leaves(operands))
         return value
 
 
 def _run(jaxpr: Any, words: jax.Array, given: dict[str, Any], inputs: Sequence[Any]) -> list[Any]:
-    numbers = itertools.count()
+    numbers, first_row = itertools.count(), 0
 
     def rule(eqn: Any, operands: list[Any]) -> list[Any]:
-        number = next(numbers)
-        if any(map(_placeholder, walk_equation(eqn))):
-            return _filled(eqn, _branched(words, number), given, operands)
-        return bind(eqn, operands)
+        nonlocal first_row
+        number, names = next(numbers), list(map(placeholder_name, walk_equation(eqn)))
+        if not any(names):
+            return bind(eqn, operands)
+        own = given | {COUNTERS: given[COUNTERS][first_row:]}
+        first_row += names.count(COUNTERS)
+        return _filled(eqn, _branched(words, number), own, operands)
 
     return interpret(jaxpr, inputs, rule)
 
@@ -80,9 +92,10 @@ def _run(jaxpr: Any, words: jax.Array, given: dict[str, Any], inputs: Sequence[A
 def _filled(eqn: Any, words: jax.Array, given: dict[str, Any], operands: list[Any]) -> list[Any]:
     """The results of a placeholder, or of an equation that holds some."""
     primitive, params = eqn.primitive, eqn.params
-    if name := _placeholder(eqn):
+    if name := placeholder_name(eqn):
         (empty,) = operands
-        value = given[name] if name in given else _branched(words, _counters(*empty.shape[:-1]))
+        value = given[name] if name in given else _branched(words, _numbered(*empty.shape[:-1]))
+        value = value[0] if name == COUNTERS else value
         return [0 * empty + jnp.broadcast_to(value.astype(empty.dtype), empty.shape)]
     bodies = [
         lambda words, *inputs, jaxpr=jaxpr: _run(jaxpr, words, given, inputs)
@@ -111,7 +124,7 @@ def _scan(eqn: Any, body: Callable[..., Any], words: jax.Array, operands: list[A
         results = body(sliced[0], *consts, *carry, *sliced[1:])
         return results[:n_carries], results[n_carries:]
 
-    stacks = [_branched(words, _counters(params["length"])), *rest[n_carries:]]
+    stacks = [_branched(words, _numbered(params["length"])), *rest[n_carries:]]
     options = {name: params[name] for name in ("reverse", "unroll")}
     carry, stacked = lax.scan(step, rest[:n_carries], stacks, **options)
     return [*carry, *stacked]
@@ -125,10 +138,5 @@ def _branched(words: jax.Array, numbers: Any) -> jax.Array:
     return (words + np.uint32(1) + np.asarray(numbers, np.uint32)[..., None]) * _SCRAMBLERS
 
 
-def _counters(*shape: int) -> np.ndarray:
+def _numbered(*shape: int) -> np.ndarray:
     return np.arange(math.prod(shape)).reshape(shape)
-
-
-def _placeholder(eqn: Any) -> str | None:
-    name = eqn.params["name"] if eqn.primitive is primitives.name_p else None
-    return name if name in (KEY_WORDS, GAIN, DIALS) else None

@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 
 from vogn_optax._distributions.basis import Bases, Basis, leaf_name, move_diagonal
-from vogn_optax._distributions.diagonal import CalibratedGaussian, Gaussian
+from vogn_optax._distributions.diagonal import CalibratedGaussian, ColdGaussian, Gaussian
 from vogn_optax._distributions.protocol import Distribution, LeafGaussian, gaussian_leaves
 from vogn_optax._util.devices import compiler_sharded
 from vogn_optax._util.trees import Tree, by_path, unflatten_like
@@ -55,6 +55,23 @@ class CorrelatedGaussian:
 @dataclasses.dataclass(frozen=True)
 class CalibratedCorrelatedGaussian(CorrelatedGaussian):
     """One whose width was fitted for prediction, and no longer measures evidence."""
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class ColdCorrelatedGaussian(CorrelatedGaussian):
+    """One under a prior that `track_posterior` chose, which no other run shares."""
+
+
+def as_cold(q: Distribution) -> Distribution:
+    """`q`, marked so that `merge` refuses it."""
+    parts = q.mean, q.scale
+    return ColdCorrelatedGaussian(*parts, q.basis) if q.basis else ColdGaussian(*parts)
+
+
+def is_cold(q: Distribution) -> bool:
+    """Whether `as_cold` has marked `q`."""
+    return isinstance(q, ColdGaussian | ColdCorrelatedGaussian)
 
 
 def gaussian(mean: Tree, scale: Tree, basis: Bases, *, calibrated: bool = False) -> Distribution:

@@ -37,3 +37,9 @@ class CalibratedGaussian(Gaussian):
     """A `Gaussian` whose width was fitted for prediction, and no longer measures evidence."""
 
     __slots__ = ()
+
+
+class ColdGaussian(Gaussian):
+    """A `Gaussian` under a prior that `track_posterior` chose, which no other run shares."""
+
+    __slots__ = ()

@@ -166,7 +166,7 @@ class Likelihood:
             return nll
         read, filled, counted, _ = self._prepared(outputs, targets, mask)
         errors = (read[0] - filled) ** 2 if self._has_unfitted_noise(outputs) else None
-        return marked(nll, counted, lambda key: self._probe(key, read), errors)
+        return marked(nll, counted, read, lambda key: self._probe(key, read), errors)
 
     def log_prob(
         self, outputs: Tree, targets: ArrayLike, mask: ArrayLike | None = None

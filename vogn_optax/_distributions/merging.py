@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import jax
 import jax.numpy as jnp
 
-from vogn_optax._distributions.correlated import check_evidence, from_leaves
+from vogn_optax._distributions.correlated import check_evidence, from_leaves, is_cold
 from vogn_optax._distributions.precision import Precision, approximate_sum
 from vogn_optax._distributions.priors import prior_leaves
 from vogn_optax._distributions.protocol import (
@@ -62,6 +62,12 @@ def merge(posteriors: Sequence[Distribution], prior: Distribution) -> Distributi
     gaussian_leaves(posteriors[0], "posteriors[0]")
     for i, q in enumerate(posteriors):
         check_evidence(q, f"posteriors[{i}]")
+        if is_cold(q):
+            raise ValueError(
+                f"posteriors[{i}] is cold, under a prior that track_posterior chose for that run "
+                "alone, so merge cannot count the prior once. Give every run the same "
+                "prior_precision=, or take the posteriors of the trained weights from laplace."
+            )
     params, remedy = posteriors[0].mean, "All the posteriors must be over the same weights."
     parts = [
         leaves_matching(q, params, f"posteriors[{i}]", remedy) for i, q in enumerate(posteriors)

@@ -19,6 +19,7 @@ from vogn_optax._optimizer.posterior import posterior
 from vogn_optax._prediction.calibrate import calibrate
 from vogn_optax._prediction.members import Draws, draws_from, outputs_of, stack, take
 from vogn_optax._training.adapter import Parts, model_estimator
+from vogn_optax._training.estimator import Options
 from vogn_optax._training.step import optax_update, take_step
 from vogn_optax._util.jit_arrays import jit_arrays
 from vogn_optax._util.trees import Tree
@@ -131,11 +132,19 @@ def _step(
     count = len(run[2][1])
     # Members take a device each if they can, and otherwise every one splits its batch.
     splits_batch = problem.mesh is not None and count % problem.mesh.size > 0
-    estimator = model_estimator(mesh=problem.mesh if splits_batch else None, sync_batch_norm=True)
+    estimator = model_estimator(
+        Options(mesh=problem.mesh if splits_batch else None),
+        has_aux=False,
+        batched_aux=False,
+        sync_batch_norm=True,
+    )
 
     def one(whole: Any, own: Any) -> Any:
         (problem, sizes, batch), (key, (params, opt_state, state)) = whole, own
-        parts, update = Parts(_loss, params, state, problem), optax_update(params, opt_state)
+        parts, update = (
+            Parts(_loss, params, state, problem, has_key=False),
+            optax_update(params, opt_state),
+        )
         (params, opt_state), m = take_step(
             estimator, tx or auto_vogn(*sizes), update, key, params, opt_state, batch, parts
         )

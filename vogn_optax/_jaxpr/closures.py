@@ -128,6 +128,3 @@ def _contents(value: Any) -> Hashable:
     # A JAX array cannot change, and may be too large to read.
     is_opaque = isinstance(value, jax.Array) or not isinstance(value, Hashable)
     return _ByIdentity(id(value), value) if is_opaque else value
-
-
-from vogn_optax._jaxpr.current_jit import CurrentJit  # noqa: E402, F401

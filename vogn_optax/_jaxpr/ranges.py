@@ -9,6 +9,7 @@ from typing import Any
 
 import jax
 
+from vogn_optax._jaxpr.walk import called_jaxpr, interpret
 from vogn_optax._util.trees import Tree
 
 
@@ -39,18 +40,13 @@ def output_ranges(fn: Callable[[Tree], Tree], params: Tree) -> Tree:
 
 
 def _through(jaxpr: Any, inputs: list[Range]) -> list[Range]:
-    known = dict(zip(map(id, jaxpr.invars), inputs, strict=True))
-    for equation in jaxpr.eqns:
-        name, settings = equation.primitive.name, equation.params
-        given = [known.get(id(var), Range.FIXED) for var in equation.invars]
-        if name in _CALLS and settings.get("name") not in _POSITIVE:
-            inner = settings.get("jaxpr") or settings["call_jaxpr"]
-            found = _through(getattr(inner, "jaxpr", inner), given)
-        else:
-            name = settings["name"] if name in _CALLS else name
-            found = [_after(name, given)] * len(equation.outvars)
-        known.update(zip(map(id, equation.outvars), found, strict=True))
-    return [known.get(id(var), Range.FIXED) for var in jaxpr.outvars]
+    def rule(eqn: Any, given: list[Range]) -> list[Range]:
+        name = eqn.primitive.name
+        if name in _CALLS and (name := eqn.params.get("name")) not in _POSITIVE:
+            return _through(called_jaxpr(eqn), given)
+        return [_after(name, given)] * len(eqn.outvars)
+
+    return interpret(jaxpr, inputs, rule, lambda atom, value: Range.FIXED)
 
 
 def _after(name: str, given: list[Range]) -> Range:

@@ -1,14 +1,18 @@
 """The one way to walk and to run a jaxpr, on every version of JAX that the package supports."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from contextlib import AbstractContextManager
 from typing import Any
 
+from jax._src import config
 from jax.extend import core
 from jax.extend.core import primitives as primitives
 from jax.interpreters import partial_eval
 
 # rule(equation, inputs) gives one value for each of the equation's outputs.
 Rule = Callable[[Any, list[Any]], Sequence[Any]]
+# What is known of a value, such as the inputs that it depends on.
+Tags = frozenset[Hashable]
 
 
 def open_jaxpr(jaxpr: Any) -> Any:
@@ -52,7 +56,8 @@ def interpret(
     """
     body = open_jaxpr(jaxpr)
     values = dict(zip(body.invars, inputs, strict=True))
-    for var, value in zip(body.constvars, getattr(jaxpr, "consts", ()), strict=True):
+    constants = getattr(jaxpr, "consts", [None] * len(body.constvars))
+    for var, value in zip(body.constvars, constants, strict=True):
         values[var] = constant(var, value)
 
     def read(atom: Any) -> Any:
@@ -61,6 +66,53 @@ def interpret(
     for eqn in body.eqns:
         values.update(zip(eqn.outvars, rule(eqn, list(map(read, eqn.invars))), strict=True))
     return list(map(read, body.outvars))
+
+
+def interpret_inline(jaxpr: Any, inputs: Sequence[Any], rule: Rule) -> list[Any]:
+    """`interpret`, where `rule` also gets the equations inside each `jit`."""
+
+    def inlining(eqn: Any, operands: list[Any]) -> Sequence[Any]:
+        if eqn.primitive is primitives.jit_p:
+            return interpret_inline(called_jaxpr(eqn), operands, rule)
+        return rule(eqn, operands)
+
+    return interpret(jaxpr, inputs, inlining)
+
+
+def propagate(
+    jaxpr: Any, inputs: Sequence[Tags], rule: Callable[[Any, list[Tags]], Tags]
+) -> list[Tags]:
+    """The tags of the outputs, when `rule` gives those of each equation that calls no other.
+
+    Tags pass into calls, around loops until they settle, and out of every branch.
+    """
+
+    def union(*lists: Sequence[Tags]) -> list[Tags]:
+        return [frozenset().union(*tags) for tags in zip(*lists, strict=True)]
+
+    def around(body: Any, given: list[Tags], carried: slice) -> list[Tags]:
+        found = propagate(body, given, rule)
+        carry = union(given[carried], found[: len(given[carried])])
+        if carry == given[carried]:
+            return carry + found[len(carry) :]
+        return around(body, given[: carried.start] + carry + given[carried.stop :], carried)
+
+    def through(eqn: Any, given: list[Tags]) -> list[Tags]:
+        body, params = called_jaxpr(eqn), eqn.params
+        if eqn.primitive is primitives.scan_p:
+            constants, carries = scan_counts(eqn)
+            return around(body, given, slice(constants, constants + carries))
+        if eqn.primitive is primitives.while_p:
+            given = given[params["cond_nconsts"] :]
+            return around(params["body_jaxpr"], given, slice(params["body_nconsts"], len(given)))
+        if eqn.primitive is primitives.cond_p:
+            return union(*(propagate(branch, given[1:], rule) for branch in params["branches"]))
+        sizes = len(given), len(eqn.outvars)
+        if body and (len(open_jaxpr(body).invars), len(open_jaxpr(body).outvars)) == sizes:
+            return propagate(body, given, rule)
+        return [rule(eqn, given)] * len(eqn.outvars)
+
+    return interpret(jaxpr, inputs, through, lambda atom, value: frozenset())
 
 
 def bind(eqn: Any, inputs: Sequence[Any]) -> list[Any]:
@@ -100,3 +152,8 @@ def axis_names(eqn: Any) -> tuple[Any, ...]:
     axes = eqn.params.get("axis_name", eqn.params.get("axes", ()))
     axes = axes if isinstance(axes, tuple | list) else (axes,)
     return tuple(axis for axis in axes if isinstance(axis, str))
+
+
+def without_vma_check() -> AbstractContextManager[None]:
+    """Inside this context, a `shard_map` behaves as if it had `check_vma=False`."""
+    return config._check_vma(False)

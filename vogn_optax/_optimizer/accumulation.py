@@ -5,11 +5,12 @@ from typing import Any, NamedTuple
 import chex
 import jax
 import jax.numpy as jnp
+import numpy as np
 import optax
 from jax import lax
 
 from vogn_optax._distributions.rotated_curvature import RotatedCurvature
-from vogn_optax._optimizer.aids import aided, aids
+from vogn_optax._optimizer.keywords import with_keywords
 from vogn_optax._optimizer.tree import is_only_tracked
 from vogn_optax._util.checks import check_count, check_number
 from vogn_optax._util.devices import cast_to_varying, zeros_of_type
@@ -56,7 +57,7 @@ def accumulate(
 
     Returns:
         A transformation whose `update` also needs `num_examples=`: the size of the piece, or the
-        sum of its `weights`. The ready-made steps pass it.
+        sum of its `weights`. The ready-made steps pass it, and `batch=` can stand for it.
 
     Examples:
         >>> tx, params = vo.accumulate(vo.vogn(0.1, data_size=100), num_pieces=2), jnp.zeros(())
@@ -68,7 +69,7 @@ def accumulate(
         True
     """
     check_count("num_pieces", num_pieces, 1)
-    inner = optax.with_extra_args_support(tx)
+    inner = with_keywords(tx)
 
     def init(params: Tree) -> AccumulationState:
         params = present_values(params)
@@ -88,10 +89,12 @@ def accumulate(
         num_examples: chex.Numeric | None = None,
         **extra_args: Any,
     ) -> tuple[Tree, AccumulationState]:
-        if aids().is_bypassed:
+        if extra_args.get("pass_through"):
             return inner.update(
                 updates, state.inner_state, params, curvature=curvature, **extra_args
             )
+        if num_examples is None and extra_args.get("batch") is not None:
+            num_examples = len(max(jax.tree.leaves(extra_args["batch"]), key=np.size))
         if num_examples is None or (curvature is None and state.totals.squares is not None):
             raise ValueError(
                 "accumulate needs curvature= and num_examples=, since pieces may differ in size: "
@@ -115,8 +118,8 @@ def accumulate(
             mean = squares if rotated is None else RotatedCurvature(squares, rotated)
             given["curvature"] = mean if sums_squares else curvature
             # Clipping that came before has hit single pieces, and is not known for their sum.
-            with aided(raw_grad=grads):
-                steps, inner_state = inner.update(grads, state.inner_state, params, **given)
+            given["unclipped"] = grads
+            steps, inner_state = inner.update(grads, state.inner_state, params, **given)
             pieces, emptied = jax.tree.map(jnp.zeros_like, (state.pieces, totals))
             return steps, AccumulationState(pieces, emptied, inner_state)
 

@@ -13,9 +13,9 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from vogn_optax._distributions.look import loss_factor
-from vogn_optax._optimizer.aids import aids
+from vogn_optax._optimizer.keywords import Measure
 from vogn_optax._optimizer.leaves import Leaf, Run, Settings
+from vogn_optax._optimizer.loss_factor import loss_factor, running_ratio
 from vogn_optax._optimizer.scales import BREADTH, present_scale
 from vogn_optax._util.grouping import leafwise
 
@@ -26,8 +26,6 @@ _NARROWING = 20.0
 _MOST_DETERMINED = 2
 # A probe costs about as much as a step.
 _PROBE_PERIOD = 25
-# A probe whose bend is near 0 by chance counts as this many times the mean, or 1, at most.
-_OUTLIER = 4.0
 _SURE_STEPS = 8 * _PROBE_PERIOD
 
 
@@ -82,23 +80,13 @@ def adapted(run: Run, means: list[jax.Array], *, is_plain: bool, adapts_coldness
     return run.with_leaves(_with_prior(zip(leaves, means, strict=True), narrowing(run, is_plain)))
 
 
-def probed(run: Run, curvature_rate: chex.Numeric) -> Run:
-    """The run with the loss's scale measured again, if that is due and the step offers a probe."""
-    probe, ratio = aids().loss_probe, run.settings.guess
-    if probe is None:
-        return run
+def probed(run: Run, measure: Measure, curvature_rate: chex.Numeric) -> Run:
+    """The run with the loss's scale measured again, if that is due."""
+    # The mean forgets as fast as s does.
+    ratio, rate = run.settings.guess, 1 - (1 - curvature_rate) ** _PROBE_PERIOD
 
     def measured() -> jax.Array:
-        spread, bend = probe()
-        found, count = spread / bend, run.steps // _PROBE_PERIOD
-        # The mean forgets as fast as s does.
-        rate = jnp.maximum(1 - (1 - curvature_rate) ** _PROBE_PERIOD, 1 / (count + 1))
-        bounded = jnp.where(count > 0, jnp.minimum(found, _OUTLIER * jnp.maximum(ratio, 1)), found)
-        # The ratio falls by orders of magnitude as a poor fit improves, and the mean must follow.
-        ceiling = jnp.maximum(2 * found, jnp.minimum(_OUTLIER**3 * found, 1))
-        moved = jnp.minimum(ratio + rate * (bounded - ratio), ceiling)
-        moved = jnp.where(jnp.isfinite(found) & (found > 0), moved, ratio)
-        return moved.astype(ratio.dtype)
+        return running_ratio(ratio, measure.loss_scale(), run.steps // _PROBE_PERIOD, rate)
 
     is_due = run.steps % _PROBE_PERIOD == 0
     return run.with_settings(guess=lax.cond(is_due, measured, lambda: ratio))
@@ -109,13 +97,12 @@ def factor(run: Run) -> jax.Array:
     ratio = run.settings.guess
     # An untrained network shows large ratios by chance, so at first only a far larger one counts.
     doubt = jnp.where(ratio > 1, jnp.maximum(_SURE_STEPS / (run.steps + _PROBE_PERIOD), 1), 1)
-    return loss_factor(ratio ** (1 / doubt), jnp.ones_like(ratio)) ** doubt
+    return loss_factor(ratio ** (1 / doubt)) ** doubt
 
 
-def is_exact(run: Run) -> jax.Array:
-    """Whether the model looks linear, and has few enough weights for Bayes' own posterior."""
-    matrices = sum(leaf.curvature.ndim > 1 for leaf in run.leaves.values())
-    return (matrices <= 1) & (_greatest_narrowing(run) <= 1)
+def has_ample_data(run: Run) -> jax.Array:
+    """Whether the model has few enough weights for Bayes' own posterior."""
+    return _greatest_narrowing(run) <= 1
 
 
 def _greatest_narrowing(run: Run) -> jax.Array:

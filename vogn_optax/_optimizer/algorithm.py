@@ -13,8 +13,8 @@ from vogn_optax._distributions import search
 from vogn_optax._distributions.basis import leaf_name
 from vogn_optax._distributions.layout import first_bases
 from vogn_optax._optimizer import arguments, defaults
-from vogn_optax._optimizer.aids import aids
 from vogn_optax._optimizer.arguments import Mask
+from vogn_optax._optimizer.keywords import Measure
 from vogn_optax._optimizer.leaves import FirstPrior, Leaf, Run, Settings
 from vogn_optax._optimizer.movement import divided, pushed
 from vogn_optax._optimizer.observation import (
@@ -41,9 +41,11 @@ from vogn_optax._util.trees import (
     wide_zeros,
 )
 
-# step(run, observations, is_usable, kept) gives each leaf's update and the new run.
+# step(run, observations, is_usable, kept, measure) gives each leaf's update and the new run.
 # `kept` is the share of β₂ that this ĥ deserves.
-Step = Callable[[Run, list[Observation], jax.Array, chex.Numeric], tuple[list[jax.Array], Run]]
+Step = Callable[
+    [Run, list[Observation], jax.Array, chex.Numeric, Measure | None], tuple[list[jax.Array], Run]
+]
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True, eq=False)
@@ -105,14 +107,22 @@ class Algorithm:
             return ExtendedState(record, jnp.zeros(())) if is_extended else record
 
         def update(
-            updates: Tree, state: Any, params: Tree = None, *, curvature: Tree = None, **unused: Any
+            updates: Tree,
+            state: Any,
+            params: Tree = None,
+            *,
+            curvature: Tree = None,
+            unclipped: Tree = None,
+            measure: Measure | None = None,
+            pass_through: bool = False,
+            **unused: Any,
         ) -> tuple[Tree, State]:
-            if aids().is_bypassed:
+            if pass_through:
                 return updates, state
             tree, run = record_of(state).curvature, self._with_arguments(decode(state), learnt)
             seen = arguments.observations(updates, run, tree, params, curvature)
             is_usable = are_usable(seen, run.steps)
-            steps, run = step(run, seen, is_usable, kept_share(updates, aids().raw_grad))
+            steps, run = step(run, seen, is_usable, kept_share(updates, unclipped), measure)
             run = run.counted(is_usable)
             run = refreshed(run, run.steps % search.REFRESH_PERIOD == 0)
             found = dict(zip(run.leaves, steps, strict=True))

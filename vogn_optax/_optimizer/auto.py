@@ -11,6 +11,7 @@ from jax import lax
 from vogn_optax._optimizer import adaptation, arguments, defaults, scales, whitening
 from vogn_optax._optimizer.algorithm import Algorithm
 from vogn_optax._optimizer.arguments import Mask
+from vogn_optax._optimizer.keywords import Measure
 from vogn_optax._optimizer.leaves import Leaf, Run, Settings
 from vogn_optax._optimizer.movement import divided, pushed
 from vogn_optax._optimizer.observation import Observation, observed, searched, with_less_guess
@@ -32,6 +33,9 @@ _PERIOD, _SKETCH_DECAY = 5, 0.95
 # `vogn`'s step has no set length. It stays stable with this momentum, and with this share of each
 # leaf's mean s as a damping of the step alone.
 _PLAIN_MOMENTUM, _PLAIN_DAMPING = 0.7, 0.5
+# An intercept or a linear model's coefficients may lie far from their start. A large matrix does
+# not.
+_FEW_WEIGHTS = 256
 
 
 class _Rates(NamedTuple):
@@ -64,8 +68,9 @@ def auto_vogn(
 
     The mean moves by a whitened step, whose length follows each leaf's scale. The weight decay and
     the coldness ρ follow the share of the weights that the data leave open. The loss is one
-    example's negative log-likelihood; the ready-made steps also find a constant factor on it.
-    Follow it with `calibrate`.
+    example's negative log-likelihood. A constant factor on it is found in the ready-made steps, and
+    where `update` is given `batch_loss=` and `batch=`, as for `track_posterior`. Follow it with
+    `calibrate`.
 
     Args:
         data_size: The number of training examples.
@@ -134,13 +139,17 @@ def auto_vogn(
         return run.with_leaves([x._replace(first=p) for x, p in zip(leaves, priors, strict=True)])
 
     def step(
-        run: Run, seen: list[Observation], is_usable: jax.Array, kept: chex.Numeric
+        run: Run,
+        seen: list[Observation],
+        is_usable: jax.Array,
+        kept: chex.Numeric,
+        measure: Measure | None,
     ) -> tuple[list[jax.Array], Run]:
         rate = kept * algorithm.curvature_rate
         factors: tuple[chex.Numeric, chex.Numeric] = (1.0, 1.0)
         if initial_curvature is None:
             former = adaptation.factor(run._replace(steps=run.steps - 1))
-            run = adaptation.probed(run, algorithm.curvature_rate)
+            run = adaptation.probed(run, measure, algorithm.curvature_rate) if measure else run
             factors, taken = (former, adaptation.factor(run)), run.steps - run.skipped
             rate = _debiased(algorithm.curvature_rate, run.settings.tempering, taken)
             rate *= jnp.where(taken > 0, kept, 1)
@@ -150,7 +159,7 @@ def auto_vogn(
             alpha = arguments.at_step(learning_rate, run.steps)
             move, options = _plain_steps, [_PLAIN_DAMPING if damping is None else 0]
         else:
-            alpha = whitening.step_length(run.steps, num_steps, adaptation.is_exact(run))
+            alpha = whitening.step_length(run.steps, num_steps, adaptation.has_ample_data(run))
             floor, is_fine_tuned = None if damping is None else 0, prior_mean is not None
             move, options = _whitened_steps, [floor, _centred_share(run), is_fine_tuned]
             items = [(*item, x) for item, x in zip(items, _decays(run, num_steps), strict=True)]
@@ -234,6 +243,8 @@ def _whitened_steps(
     # A factor above 1 may be no more than a poor fit so far, so it must not embolden the step.
     caution = jnp.maximum(rates.loss_factor, 1)
     gradient, curvature = caution * gradient, caution**2 * curvature
+    if leaf.curvature.ndim < 2 or leaf.curvature.size <= _FEW_WEIGHTS:
+        scale = scales.present_scale(leaf, seen.mean, centred_share, leaf.agreement(rates.momentum))
     update = whitening.whitened(
         leaf, gradient, curvature, shrinkage, scale, rates.step, settings.data_size, floor
     )

@@ -5,7 +5,7 @@ import jax
 import jax.numpy as jnp
 
 from vogn_optax._distributions.basis import Basis
-from vogn_optax._distributions.correlated import from_leaves
+from vogn_optax._distributions.correlated import as_cold, from_leaves
 from vogn_optax._distributions.diagonal import Gaussian
 from vogn_optax._distributions.precision import Precision, approximate_sum
 from vogn_optax._distributions.priors import prior_leaves
@@ -13,10 +13,12 @@ from vogn_optax._distributions.protocol import Distribution, LeafGaussian
 from vogn_optax._optimizer.leaves import Leaf, Run, Settings
 from vogn_optax._optimizer.posterior import check_progress
 from vogn_optax._optimizer.task_priors import with_task_prior
+from vogn_optax._optimizer.tracked_state import TrackedState
 from vogn_optax._optimizer.tree import find_states, map_runs, match_leaves
+from vogn_optax._optimizer.width import LEAST_COLDNESS
 from vogn_optax._util.checks import check_number
 from vogn_optax._util.devices import compiler_sharded
-from vogn_optax._util.trees import Tree, present_values, wide_zeros
+from vogn_optax._util.trees import Tree, is_traced, present_values, unboxed, wide_zeros
 
 
 def with_prior(
@@ -100,7 +102,9 @@ def next_prior(
             match_leaves(opt_state, params), jax.tree.leaves(present_values(params)), strict=True
         )
     ]
-    return from_leaves(params, leaves)
+    q = from_leaves(params, leaves)
+    tracked = [unboxed(x.coldness) for x in find_states(opt_state) if isinstance(x, TrackedState)]
+    return as_cold(q) if any(not is_traced(x) and x >= LEAST_COLDNESS for x in tracked) else q
 
 
 @jax.jit

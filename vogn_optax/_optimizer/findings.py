@@ -6,12 +6,14 @@ import jax
 import jax.numpy as jnp
 
 from vogn_optax._distributions.basis import Basis
+from vogn_optax._optimizer import defaults
 from vogn_optax._optimizer.leaves import Leaf, Settings
 from vogn_optax._util.devices import compiler_sharded
 from vogn_optax._util.trees import is_traced
 
 # The share of the precision above which a source other than the data decides σ.
 _LARGE_SHARE = 0.5
+_FEW_STEPS = 50
 # The sensitivity of a negative log-likelihood lies well within these bounds.
 _LEAST_SENSITIVITY, _GREATEST_SENSITIVITY = 0.01, 1e6
 
@@ -38,6 +40,13 @@ def describe_findings(
         found.append(
             f"The damping dominates: it gives {share:.0%} of the precision, so σ is nearly the "
             "same for every weight. Lower damping, or use auto_vogn, which damps only the step."
+        )
+    moved = [leaf for leaf, *_ in leaves if leaf.momentum is not None]
+    agreement = max((float(leaf.agreement(defaults.MOMENTUM)) for leaf in moved), default=0)
+    if agreement > _LARGE_SHARE and int(steps) > _FEW_STEPS:
+        found.append(
+            "The weights have not converged: most examples still pull them the same way. Train for "
+            "longer, or standardise the inputs and targets so that the weights have less far to go."
         )
     sensitivity = sum(float(_sensitivity(*pair)) for pair in leaves)
     if int(steps) > skipped and not _LEAST_SENSITIVITY < sensitivity < _GREATEST_SENSITIVITY:

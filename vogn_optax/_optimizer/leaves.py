@@ -141,6 +141,13 @@ class Leaf(NamedTuple):
         precision = self.typed(settings).size * self.damped_curvature(settings)
         return jnp.where(self.sampled, jax.lax.rsqrt(precision), 0)
 
+    def agreement(self, momentum: jax.typing.ArrayLike) -> jax.Array:
+        """The mean gradient over an example's: 1 if all examples pull alike, 0 at an optimum."""
+        assert self.momentum is not None
+        square = jnp.sum(self.curvature)
+        ratio = jnp.sum(self.momentum**2) / jnp.where(square > 0, square, jnp.inf)
+        return (1 - momentum) * jnp.sqrt(ratio)
+
     def evidence(self, settings: Settings) -> jax.Array:
         """What s would be had it started from the data's curvature, and not from a guess."""
         *_, guess, share = self.typed(settings)

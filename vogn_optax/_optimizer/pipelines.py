@@ -6,16 +6,15 @@ import jax
 import jax.numpy as jnp
 import optax
 
-from vogn_optax._optimizer.aids import aided
 from vogn_optax._util.trees import Path, Tree, by_path, describe, widen
 
 
-def kept_share(grad: Tree, raw_grad: Tree) -> Any:
+def kept_share(grad: Tree, unclipped: Tree) -> Any:
     """The square of the factor by which clipping has shortened ĝ.
 
     ĥ is not clipped with it, so one outlier would fill s. Its batch counts for this much instead.
     """
-    raw = by_path(raw_grad)
+    raw = by_path(unclipped)
     pairs = [(x, raw[path]) for path, x in by_path(grad).items() if path in raw]
     if all(x is y for x, y in pairs):
         return 1
@@ -33,10 +32,8 @@ def check_pipeline(
     """Raises if `tx` decays or freezes the leaves at `paths` behind VOGN's back."""
 
     def bypassed(grad: Tree, opt_state: Tree, params: Tree) -> dict[Path, jax.Array]:
-        with aided(is_bypassed=True):
-            return by_path(
-                tx.update(grad, opt_state, params, curvature=grad, value=jnp.ones(()))[0]
-            )
+        keywords = {"curvature": grad, "value": jnp.ones(()), "pass_through": True}
+        return by_path(tx.update(grad, opt_state, params, **keywords)[0])
 
     try:
         # Most pipelines run without the parameters, and so cannot decay them.

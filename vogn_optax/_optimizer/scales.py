@@ -25,6 +25,8 @@ _PRETRAINED_SHARE = 0.25
 _HEAD_SHARE = 0.5
 # On frozen weights, what is new has to supply the whole answer, in a short run.
 _ADAPTER_SHARE = 2.0
+# Noise alone gives the momentum this agreement at a batch of one example.
+_CLEAR_AGREEMENT = 0.25
 
 
 def first_priors(
@@ -48,10 +50,13 @@ def first_priors(
     return priors
 
 
-def present_scale(leaf: Leaf, mean: jax.Array, centred_share: float) -> jax.Array:
+def present_scale(
+    leaf: Leaf, mean: jax.Array, centred_share: float, agreement: jax.Array | None = None
+) -> jax.Array:
     """The first scale, or more if the leaf has gone far from its centre.
 
     It grows as the root of the distance, which reaches a far solution and yet cannot run away.
+    While the examples agree on the way, it grows as the distance itself.
     Under a stated prior no anchor is stored, and a leaf with a `prior_mean` takes `centred_share`.
     """
     centre, _, anchor = leaf.first
@@ -62,7 +67,10 @@ def present_scale(leaf: Leaf, mean: jax.Array, centred_share: float) -> jax.Arra
     else:
         first = jax.lax.rsqrt(BREADTH * anchor)
     distance = root_mean_square(jnp.asarray(mean, leaf.curvature.dtype) - centre)
-    return jnp.sqrt(first * jnp.maximum(first, distance / 2))
+    scale = jnp.sqrt(first * jnp.maximum(first, distance / 2))
+    if agreement is None:
+        return scale
+    return scale * (scale / first) ** jnp.clip(agreement / _CLEAR_AGREEMENT - 1, 0, 1)
 
 
 def decay_scale(scale: jax.Array, shape: tuple[int, ...], is_fine_tuned: bool) -> jax.Array:

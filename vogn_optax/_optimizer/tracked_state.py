@@ -11,8 +11,8 @@ from vogn_optax._distributions.search import AxisSearch, Search
 from vogn_optax._optimizer.leaves import FirstPrior, Leaf, Prior, Run, Settings, TaskPrior
 from vogn_optax._util.trees import Tree, by_path, unboxed, unflatten_like
 
-# Every array of a state costs each step a copy, though only a look changes it. So the four thin
-# arrays of an axis lie end to end: V, the probes, the sketch and T.
+# Every array of a state costs each step a copy, though only an estimate changes it. So the four
+# thin arrays of an axis lie end to end: V, the probes, the sketch and T.
 Subspace = tuple[jax.Array, jax.Array]
 
 
@@ -22,8 +22,8 @@ class TrackedState(NamedTuple):
     Attributes:
         inner_state: The wrapped optimizer's state.
         steps: The updates so far.
-        looks: Those of them that looked at the curvature.
-        failed_looks: Those looks that found values that were not finite.
+        looks: Those of them that estimated the curvature.
+        failed_looks: Those estimates that found values that were not finite.
         log_loss_factor: The log of the loss over a negative log-likelihood, as far as it is known.
         data_size: The number of examples.
         coldness: ρ.
@@ -53,7 +53,7 @@ class TrackedState(NamedTuple):
 
 
 def decode(state: TrackedState) -> Run:
-    """The posterior's part of the state, split by leaf. Its steps are the looks."""
+    """The posterior's part of the state, split by leaf. Its steps are the estimates."""
     own = unboxed(state._replace(inner_state=None))
     zero, true = jnp.zeros_like(own.data_size), jnp.ones((), bool)
     leaves = {}

@@ -1,7 +1,6 @@
-"""Keeps a posterior beside another optimizer, by looking at the curvature now and then."""
+"""Keeps a posterior beside another optimizer, by estimating the curvature now and then."""
 
 import dataclasses
-from collections.abc import Callable
 from typing import Any
 
 import chex
@@ -13,10 +12,11 @@ from jax import lax
 
 from vogn_optax._distributions import search
 from vogn_optax._distributions.layout import first_bases
-from vogn_optax._distributions.look import Look, loss_factor
 from vogn_optax._optimizer import arguments, width
 from vogn_optax._optimizer.arguments import Mask
+from vogn_optax._optimizer.keywords import CurvatureEstimate, Measure
 from vogn_optax._optimizer.leaves import FirstPrior, Leaf, Run, Settings
+from vogn_optax._optimizer.loss_factor import LossProbe, loss_factor, recent_log_ratio
 from vogn_optax._optimizer.observation import (
     Observation,
     are_usable,
@@ -41,16 +41,11 @@ from vogn_optax._util.trees import (
     wide_zeros,
 )
 
-# Look k counts as k to this power, so s follows the last seventh of a run of any length.
+# Estimate k counts as k to this power, so s follows the last seventh of a run of any length.
 _RECENCY = 5
 # However long the run, s must forget about as fast as its basis drifts.
 _LEAST_RATE = 0.02
-# The loss's scale falls by orders of magnitude early in a regression, so it is followed closely.
-_FACTOR_RATE = 0.25
-# Weights near 0, as LoRA's start, show a factor that is far too small, which would inflate s for
-# good. So it at most halves at a look.
-_LONGEST_FALL = 0.7
-_LOOKS_BETWEEN_REFRESHES = 4
+_ESTIMATES_BETWEEN_REFRESHES = 4
 _GOLDEN_RATIO = 0x9E3779B9
 
 
@@ -112,36 +107,53 @@ class Tracker:
             priors={name: FirstPrior(centres.get(name), x) for name, x in precisions.items()},
             task_priors={},
         )
-        return encode(self._with_width(decode(state), jax.tree.leaves(covered)), state)
+        if not jax.tree.leaves(params):
+            # `optax.tree_map_params` passes no leaves, and needs one where each dictionary stands.
+            stand_in: Any = jnp.zeros(())
+            return state._replace(subspaces=stand_in, priors=stand_in, task_priors=stand_in)
+        return encode(self._with_width(decode(state), jax.tree.leaves(covered), False), state)
 
     def update(
         self,
         updates: Tree,
         state: TrackedState,
-        params: Tree,
-        curvature: Tree,
-        look: Callable[[], Look] | None,
-        extra_args: dict[str, Any],
+        params: Tree = None,
+        *,
+        curvature: Tree = None,
+        measure: Measure | None = None,
+        pass_through: bool = False,
+        unclipped: Tree = None,
+        **extra_args: Any,
     ) -> tuple[Tree, TrackedState]:
-        """The wrapped optimizer's update. It calls `look` when one is due, or else uses ĥ."""
+        """The wrapped optimizer's update. It measures when that is due, or else uses ĥ."""
+        if pass_through:
+            return updates, state
+        if params is None or (measure is None and curvature is None):
+            raise ValueError(
+                "track_posterior needs the parameters, the loss and the batch: call tx.update("
+                "grads, opt_state, params, batch_loss=loss_fn, batch=batch), or use a "
+                "make_train_step. Flax's own TrainState drops these keywords; "
+                "vogn_optax.linen.TrainState passes them on. If a wrapper from optax drops them, "
+                "put it inside track_posterior."
+            )
         run, own = decode(state), state._replace(inner_state=None)
         means = align_shapes(params, state.curvature, "params", "Pass those that init was given.")
         pulled = self._with_pull(updates, run, means, state.log_loss_factor)
         steps, inner_state = self.optimizer.update(pulled, state.inner_state, params, **extra_args)
         gap, is_due, is_refreshed = _schedule(state.steps, self.period)
 
-        def after_look(sight: Look, gap: Any) -> TrackedState:
+        def after(estimate: CurvatureEstimate, gap: Any) -> TrackedState:
             # Decoded inside the conditional, the state costs the other steps nothing.
-            run, log_factor = self._observed(decode(own), own.log_loss_factor, sight, means, gap)
-            run = self._with_width(refreshed(run, is_refreshed), means)
+            run, log_factor = self._observed(decode(own), own.log_loss_factor, estimate, means, gap)
+            run = self._with_width(refreshed(run, is_refreshed), means, estimate.is_linear)
             return encode(run, own)._replace(log_loss_factor=log_factor)
 
-        if look is None:
+        if measure is None:
             given = arguments.observations(updates, run, state.curvature, params, curvature)
             _, grads, squares = (unflatten_like(own.curvature, x) for x in zip(*given, strict=True))
-            new = after_look(Look(squares, grads, *jnp.zeros(2)), 1)
+            new = after(CurvatureEstimate(squares, grads, LossProbe(*jnp.zeros(2)), False), 1)
         else:
-            new = lax.cond(is_due, lambda: after_look(look(), gap), lambda: own)
+            new = lax.cond(is_due, lambda: after(measure.curvature(), gap), lambda: own)
         count = optax.safe_increment(state.steps)
         return steps, new._replace(
             inner_state=inner_state, steps=count, subspaces=replicated(new.subspaces)
@@ -160,7 +172,7 @@ class Tracker:
     def _with_pull(self, grads: Tree, run: Run, means: list[Any], log_factor: jax.Array) -> Tree:
         """ĝ plus the pull of a prior that the user has stated, on the scale of the loss."""
         # A factor above 1 is mostly a poor early fit, and would make the optimizer diverge.
-        pulled, factor = by_path(grads), jnp.minimum(_factor(log_factor), 1)
+        pulled, factor = by_path(grads), jnp.minimum(loss_factor(jnp.exp(log_factor)), 1)
         for (path, leaf), mean in zip(run.leaves.items(), means, strict=True):
             is_stated = self.prior_precision is not None or (leaf.task and leaf.task.is_set)
             if is_stated is not None:
@@ -169,10 +181,15 @@ class Tracker:
         return unflatten_like(grads, pulled.values())
 
     def _observed(
-        self, run: Run, log_factor: jax.Array, sight: Look, means: list[Any], gap: Any
+        self,
+        run: Run,
+        log_factor: jax.Array,
+        estimate: CurvatureEstimate,
+        means: list[Any],
+        gap: Any,
     ) -> tuple[Run, jax.Array]:
-        """The run and the log of the loss's factor, after a look that stands for `gap` steps."""
-        samples, squares = by_path(sight.samples), by_path(sight.squares)
+        """The run and the log of its loss factor, after an estimate that stands for `gap` steps."""
+        samples, squares = by_path(estimate.samples), by_path(estimate.squares)
         seen = [
             Observation(x, samples[p], squares[p]) for p, x in zip(run.leaves, means, strict=True)
         ]
@@ -181,39 +198,31 @@ class Tracker:
         if self.curvature_rate is not None:
             kept = (1 - run.settings.tempering * self.curvature_rate) ** gap
             rate = jnp.maximum(1 - kept, 1 / (taken + 1))
-        log_factor = jnp.where(is_usable, _followed(log_factor, sight, taken), log_factor)
+        followed = recent_log_ratio(log_factor, estimate.probe, taken)
+        log_factor = jnp.where(is_usable, followed, log_factor)
         items = zip(run.leaves.values(), seen, strict=True)
-        leaves = _observe_leaves(items, run.settings, rate, _factor(log_factor), is_usable)
+        leaves = _observe_leaves(
+            items, run.settings, rate, loss_factor(jnp.exp(log_factor)), is_usable
+        )
         return run.with_leaves(leaves).counted(is_usable), log_factor
 
-    def _with_width(self, run: Run, means: list[Any]) -> Run:
+    def _with_width(self, run: Run, means: list[Any], is_linear: Any) -> Run:
         if self.prior_precision is not None:
             return run
-        return width.adapted(run, means, adapts_coldness=self.augmentation_factor is None)
+        return width.adapted(
+            run, means, is_linear, adapts_coldness=self.augmentation_factor is None
+        )
 
 
 def _schedule(steps: jax.Array, period: int) -> tuple[jax.Array, jax.Array, jax.Array]:
-    """The present gap between looks, and whether this step looks and refreshes the bases."""
+    """The gap between estimates, and whether this step takes one and refreshes the bases."""
     # The weights change fastest at first, so the gap grows with the run.
     gap = jnp.clip((1 << (31 - lax.clz(steps | 1))) // 4, 1, period)
     window, place = jnp.divmod(steps, gap)
     # At a fixed place in each window, a loop that cycles through its data would show few batches.
     scattered = (window.astype(jnp.uint32) * np.uint32(_GOLDEN_RATIO) >> 16).astype(jnp.int32)
     is_due = place == scattered * jnp.minimum(gap, 2**15) >> 16
-    return gap, is_due, is_due & (window % _LOOKS_BETWEEN_REFRESHES == 0)
-
-
-def _followed(log_factor: jax.Array, sight: Look, taken: jax.Array) -> jax.Array:
-    """The log of the loss's factor, moved towards what a look shows, or else towards 0."""
-    shown = jnp.log(sight.spread / sight.bend).astype(log_factor.dtype)
-    change = jnp.where(jnp.isfinite(shown), shown, 0) - log_factor
-    return log_factor + jnp.maximum(
-        jnp.maximum(_FACTOR_RATE, 1 / (taken + 1)) * change, -_LONGEST_FALL
-    )
-
-
-def _factor(log_factor: jax.Array) -> jax.Array:
-    return loss_factor(jnp.exp(log_factor), jnp.ones_like(log_factor))
+    return gap, is_due, is_due & (window % _ESTIMATES_BETWEEN_REFRESHES == 0)
 
 
 @leafwise

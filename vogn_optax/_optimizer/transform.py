@@ -1,5 +1,7 @@
 """VOGN as an optax transformation."""
 
+from typing import Any
+
 import chex
 import jax
 import optax
@@ -135,7 +137,7 @@ def scale_by_vogn(
     )
 
     def step(
-        run: Run, seen: list[Observation], is_usable: jax.Array, kept: chex.Numeric
+        run: Run, seen: list[Observation], is_usable: jax.Array, kept: chex.Numeric, measure: Any
     ) -> tuple[list[jax.Array], Run]:
         return vogn_step(run, seen, is_usable, momentum, kept * curvature_rate)
 

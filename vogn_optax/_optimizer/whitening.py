@@ -25,7 +25,7 @@ _TRUSTED_CHANGE = 0.3
 _NEGLIGIBLE = 0.1
 
 
-def step_length(step: jax.Array, num_steps: chex.Numeric, is_exact: jax.Array) -> jax.Array:
+def step_length(step: jax.Array, num_steps: chex.Numeric, has_ample_data: jax.Array) -> jax.Array:
     """α, with a linear warm-up and a linear decay to 0 at `num_steps`.
 
     Where the posterior can be exact, μ has to end well within σ of its place. The decay is then
@@ -33,7 +33,7 @@ def step_length(step: jax.Array, num_steps: chex.Numeric, is_exact: jax.Array) -
     """
     progress = step / num_steps
     share = jnp.minimum((step + 1) / (_WARM_UP * num_steps), 1) * (1 - progress)
-    share *= jnp.where(is_exact, 2 * (1 - progress) ** 2, 1)
+    share *= jnp.where(has_ample_data, 2 * (1 - progress) ** 2, 1)
     share = jnp.where(progress < 1, share, _OVERTIME * (1 - 1 / jnp.maximum(progress, 1)))
     return _LENGTH * share * jnp.maximum(1.0 * num_steps, step) ** (-1 / 3)
 

@@ -21,19 +21,21 @@ _TOLERATED_LOSS = 0.005
 # With so many examples for each weight, the Gaussian of a linear model is accurate as it is.
 _AMPLE_EXAMPLES = 10
 _LEAST_SQUARE = 1e-20
+LEAST_COLDNESS = _LEAST_NARROWING * _BREADTH
 
 
-def adapted(run: Run, means: list[jax.Array], *, adapts_coldness: bool) -> Run:
+def adapted(
+    run: Run, means: list[jax.Array], is_linear: jax.typing.ArrayLike, *, adapts_coldness: bool
+) -> Run:
     """The run with ρ and each leaf's prior set for its present curvature and weights."""
     leaves, settings = list(run.leaves.values()), run.settings
     sizes = _sizes(zip(leaves, means, strict=True), settings)
-    is_linear = sum(leaf.curvature.ndim > 1 for leaf in leaves) <= 1
     count = sum(leaf.curvature.size for leaf in leaves)
     is_bayesian = is_linear & (settings.data_size >= _AMPLE_EXAMPLES * float(count))
     if adapts_coldness:
         # A draw adds half a nat for each determined weight, spread over ρN examples.
         needed = sum(own for _, own in sizes) / (2 * _TOLERATED_LOSS * settings.data_size)
-        coldness = jnp.where(is_bayesian, 1, jnp.maximum(needed, _LEAST_NARROWING * _BREADTH))
+        coldness = jnp.where(is_bayesian, 1, jnp.maximum(needed, LEAST_COLDNESS))
         run = run.with_settings(coldness=coldness)
     # A ρ that the user has lowered must not let the noise outgrow the weights.
     coldness = run.settings.coldness

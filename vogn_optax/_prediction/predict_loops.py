@@ -13,7 +13,7 @@ from jax.sharding import AbstractMesh, Mesh, PartitionSpec
 
 from vogn_optax._distributions.protocol import Distribution, gaussian_leaves, is_distribution
 from vogn_optax._distributions.rounding import Draw, wide_draw
-from vogn_optax._jaxpr.closures import CurrentJit
+from vogn_optax._jaxpr.closures import retracing_jit
 from vogn_optax._util.checks import check_count, typed_key
 from vogn_optax._util.devices import (
     AxisName,
@@ -56,7 +56,7 @@ class Loops:
 
     def compile(self) -> Callable[[Evaluate, Any, Posteriors, tuple[Any, ...]], Tree]:
         """`fn(evaluate, key, q, inputs)`, with a cache of compilations of its own."""
-        one_posterior = CurrentJit(self._over_devices)
+        one_posterior = retracing_jit(self._over_devices)
 
         def run(evaluate: Evaluate, key: Any, q: Posteriors, inputs: tuple[Any, ...]) -> Tree:
             key, count = typed_key(key), max(self.num_samples, 1)

@@ -13,8 +13,9 @@ import jax
 import jax.numpy as jnp
 
 from vogn_optax._curvature.api import Moments
+from vogn_optax._curvature.batch_loss import as_batch, example_loss
 from vogn_optax._curvature.examples import BATCH_AXIS
-from vogn_optax._curvature.inputs import batch_size, without_padding
+from vogn_optax._curvature.inputs import Loss, batch_size, without_padding
 from vogn_optax._curvature.mixing import check_separate_examples, with_lone_axis
 from vogn_optax._distributions.protocol import Distribution
 from vogn_optax._models.model_state import moved_state, state_changes
@@ -46,12 +47,14 @@ class Parts(NamedTuple):
         params: The weights that are trained.
         state: What a forward pass may change, such as running statistics.
         constants: Every other array that `run` needs, the loss's further arguments included.
+        has_key: Whether a random key is among those arguments.
     """
 
     run: Run
     params: Tree
     state: Tree
     constants: Tree
+    has_key: bool
 
 
 class Outcome(NamedTuple):
@@ -67,16 +70,11 @@ class Outcome(NamedTuple):
 
 
 def model_estimator(
-    *,
-    has_aux: bool = False,
-    batched_aux: bool = False,
-    sync_batch_norm: bool = False,
-    **keywords: Any,
+    options: Options, has_aux: bool, batched_aux: bool, sync_batch_norm: bool
 ) -> Estimator:
     """The estimator for `(key, q, batch, parts)`, whose moments have an `Outcome` as `aux`."""
     if batched_aux and not has_aux:
         raise ValueError("batched_aux=True needs has_aux=True, and a loss that returns aux.")
-    options = Options(**keywords)
     synced = data_axes(options.mesh, options.sample_axis) if sync_batch_norm else ()
     is_one_pass = options.mesh is None and not options.num_samples
 
@@ -93,7 +91,15 @@ def model_estimator(
         operands = parts._replace(params=params), jax.tree.map(jnp.asarray, batch), key, synced
         return with_lone_axis(BATCH_AXIS, run, *operands, is_one_pass or not batched_aux)
 
-    inner = estimator(loss_fn, batch_loss, options, has_aux=True, has_rng=True)
+    def on_batch(params: Tree, batch: Tree, parts: Parts) -> Any:
+        def loss(params: Tree, batch: Tree, parts: Parts, key: jax.Array) -> jax.Array:
+            return run(parts._replace(params=params), batch, key, (BATCH_AXIS, *synced), False)[0]
+
+        batch = jax.tree.map(jnp.asarray, batch)
+        one = example_loss(loss, params, batch, parts, jax.random.key(0), devices=())
+        return lambda *given, key: (one.fn(*given, key), None), one.weights
+
+    inner = estimator(Loss(loss_fn, has_aux=True, has_rng=True), batch_loss, options, on_batch)
 
     def with_parts(fn: Callable[..., Any]) -> Callable[..., Any]:
         return lambda key, q, batch, parts, weights: fn(
@@ -103,6 +109,12 @@ def model_estimator(
     def estimate(
         is_tracked: bool, key: Any, q: Distribution, batch: Tree, parts: Parts, weights: Any
     ) -> Moments:
+        if parts.has_key and not is_tracked:
+            raise ValueError(
+                "A random key is among the loss's arguments. VOGN runs one example at a time, so "
+                "all would get the same noise. Draw from the model's random streams, or in Equinox "
+                "pass has_rng=True and take key=. Put noise that they should share in an array."
+            )
         m = with_parts(inner.gradient if is_tracked else inner.moments)(
             key, q, batch, parts, weights
         )
@@ -124,7 +136,9 @@ def model_estimator(
         return m._replace(aux=Outcome((m.loss, aux) if has_aux else m.loss, state))
 
     moments, gradient = (functools.partial(estimate, is_tracked) for is_tracked in (False, True))
-    return Estimator(options, moments, gradient, with_parts(inner.look), with_parts(inner.probe))
+    return Estimator(
+        options, moments, gradient, with_parts(inner.curvature), with_parts(inner.loss_scale)
+    )
 
 
 def check_model(parts: Parts, batch: Tree, has_aux: bool) -> None:
@@ -197,9 +211,13 @@ def over_examples(
     return compiler_sharded(reduced, jnp.zeros(()))(parts, batch, typed_key(key), weights)
 
 
-def as_batch(example: Tree) -> Tree:
-    """A batch of one."""
-    return jax.tree.map(lambda x: x[None], example)
+def holds_key(tree: Tree) -> bool:
+    """Whether any leaf is a random key, typed or raw."""
+    arrays = (x for x in jax.tree.leaves(tree) if hasattr(x, "dtype"))
+    return any(
+        jnp.issubdtype(x.dtype, jax.dtypes.prng_key) or (x.dtype, x.shape) == (jnp.uint32, (2,))
+        for x in arrays
+    )
 
 
 def loss_and_aux(result: Any, has_aux: bool) -> tuple[Any, Tree]:

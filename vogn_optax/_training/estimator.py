@@ -1,4 +1,4 @@
-"""What a step asks of a loss: its moments or its plain gradient, and a look at its curvature."""
+"""What a step asks of a loss: its moments or its plain gradient, and measurements of it."""
 
 import dataclasses
 import functools
@@ -9,13 +9,20 @@ import jax
 import jax.numpy as jnp
 from jax.sharding import AbstractMesh, Mesh, PartitionSpec
 
-from vogn_optax._curvature import estimate as curvature
+from vogn_optax._curvature import estimate
 from vogn_optax._curvature.api import Moments, grad_moments
-from vogn_optax._curvature.inputs import batch_size
+from vogn_optax._curvature.inputs import Loss, batch_size
 from vogn_optax._distributions.protocol import Distribution
 from vogn_optax._training.monte_carlo import monte_carlo
 from vogn_optax._util.checks import check_count, typed_key
-from vogn_optax._util.devices import AxisName, compiler_sharded, data_axes, even_share, shard_over
+from vogn_optax._util.devices import (
+    AxisName,
+    axis_tuple,
+    compiler_sharded,
+    data_axes,
+    even_share,
+    shard_over,
+)
 from vogn_optax._util.trees import Tree, widen
 
 
@@ -37,6 +44,11 @@ class Options:
         if self.num_samples is not None:
             check_count("num_samples", self.num_samples, 0)
 
+    @classmethod
+    def among(cls, arguments: dict[str, Any]) -> "Options":
+        """Picks them out of a function's arguments."""
+        return cls(**{field.name: arguments[field.name] for field in dataclasses.fields(cls)})
+
     def needs_examples(self, weights: Any) -> bool:
         """Whether even the mean gradient has to be built from the examples' own."""
         settings = weights, self.microbatch_size, self.clip_norm, self.loss_scale
@@ -49,26 +61,29 @@ class Estimator(NamedTuple):
     Attributes:
         moments: `Moments`, under one draw unless the options say otherwise.
         gradient: The same without ĥ, and at the mean unless the options say otherwise.
-        look: A `Look`.
-        probe: Its `spread` and `bend` alone.
+        curvature: A `CurvatureEstimate`.
+        loss_scale: A `LossProbe`.
     """
 
     options: Options
     moments: Callable[..., Moments]
     gradient: Callable[..., Moments]
-    look: Callable[..., Any]
-    probe: Callable[..., Any]
+    curvature: Callable[..., Any]
+    loss_scale: Callable[..., Any]
 
 
 def estimator(
-    loss_fn: Callable[..., Any],
+    loss: Loss,
     batch_loss: Callable[..., tuple[jax.Array, Tree]],
     options: Options,
-    *,
-    has_aux: bool,
-    has_rng: bool,
+    on_batch: Callable[..., tuple[Callable[..., Any], Any]] | None = None,
 ) -> Estimator:
-    """For a one-example loss, whose mean is `batch_loss(params, batch, key, *args)`."""
+    """For a one-example loss, whose mean is `batch_loss(params, batch, key, *args)`.
+
+    `on_batch(params, batch, *args)` gives the loss and the weights to measure the curvature with,
+    where those depend on the whole batch.
+    """
+    loss_fn, has_aux, has_rng = loss
     keywords: dict[str, Any] = {"has_aux": has_aux, "has_rng": has_rng} | {
         name: getattr(options, name) for name in ("microbatch_size", "clip_norm", "loss_scale")
     }
@@ -90,11 +105,20 @@ def estimator(
             *args, weights=weights
         )
 
+    def measured(method: Callable[..., Any], on_batch: Any = None) -> Callable[..., Any]:
+        def call(key: Any, q: Any, batch: Tree, *args: Any, axis_name: Any, weights: Any) -> Any:
+            fn, own = on_batch(q.mean, batch, *args) if on_batch else (loss_fn, None)
+            weights = own if weights is None else jnp.asarray(weights) * (1 if own is None else own)
+            devices = estimate.Devices(axis_tuple(axis_name))
+            return method(fn, **keywords)(key, q, batch, *args, weights=weights, devices=devices)
+
+        return call
+
     functions = (
         sampled(moments_fn, 1),
         sampled(gradient_fn, 0),
-        curvature.look(loss_fn, **keywords),
-        curvature.probe(loss_fn, **keywords),
+        measured(estimate.curvature, on_batch),
+        measured(estimate.loss_scale),
     )
     return Estimator(options, *(functools.partial(_on_mesh, fn, options) for fn in functions))
 

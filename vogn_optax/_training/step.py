@@ -6,19 +6,21 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import optax
+from jax.sharding import AbstractMesh, Mesh
 
 from vogn_optax._curvature.api import Moments
 from vogn_optax._curvature.examples import BATCH_AXIS
 from vogn_optax._curvature.inputs import Loss, batch_size, check_averageable
 from vogn_optax._distributions.protocol import Distribution
 from vogn_optax._optimizer.accumulation import accumulates
-from vogn_optax._optimizer.aids import aided
+from vogn_optax._optimizer.keywords import Measure, with_keywords
 from vogn_optax._optimizer.pipelines import check_pipeline
 from vogn_optax._optimizer.posterior import current_posterior
 from vogn_optax._optimizer.tree import is_only_tracked, may_freeze, moved_paths
 from vogn_optax._training.compiled import CompiledStep
 from vogn_optax._training.estimator import Estimator, Options, estimator
 from vogn_optax._util.checks import typed_key
+from vogn_optax._util.devices import AxisName
 from vogn_optax._util.trees import Path, Tree, by_path, unflatten_like, widen
 
 # update(tx, moments, **extra_args) applies the updates that `tx` makes of `moments.grad`.
@@ -37,7 +39,7 @@ def take_step(
     weights: Any = None,
 ) -> tuple[Any, Moments]:
     """Estimates the moments under the posterior, and returns them after what `update` returns."""
-    tx, paths = optax.with_extra_args_support(tx), moved_paths(opt_state)
+    tx, paths = with_keywords(tx), moved_paths(opt_state)
     q = current_posterior(opt_state, params, with_tracked=bool(estimator.options.num_samples))
     estimate = estimator.gradient if is_only_tracked(opt_state) else estimator.moments
     m = estimate(key, q, batch, *args, weights=weights)
@@ -51,9 +53,13 @@ def take_step(
     def informed(grad: Tree, state: Tree, params: Tree, **extra_args: Any) -> tuple[Tree, Tree]:
         if paths:
             check_pipeline(tx, state, params, paths, may_freeze(opt_state))
-        look = on_demand(estimator.look, lambda: current_posterior(opt_state, q.mean))
-        with aided(raw_grad=grad, look=look, loss_probe=on_demand(estimator.probe, lambda: q)):
-            updates, state = tx.update(grad, state, params, **extra_args)
+        measure = Measure(
+            on_demand(estimator.curvature, lambda: current_posterior(opt_state, q.mean)),
+            on_demand(estimator.loss_scale, lambda: q),
+        )
+        updates, state = tx.update(
+            grad, state, params, measure=measure, unclipped=grad, **extra_args
+        )
         return _dithered(own_key(1), updates, params, paths), state
 
     extra_args = {"curvature": m.curvature, "value": m.loss}
@@ -92,21 +98,18 @@ def make_train_step(
     *,
     has_aux: bool = False,
     has_rng: bool = False,
-    **options: Any,
+    num_samples: int | None = None,
+    microbatch_size: int | None = None,
+    clip_norm: float | None = None,
+    loss_scale: float | None = None,
+    gauss_newton: bool = False,
+    mesh: Mesh | AbstractMesh | None = None,
+    sample_axis: AxisName = None,
+    donate: bool = False,
 ) -> Callable[..., tuple[Tree, Tree, Any]]:
     """One jitted step: sample weights, estimate the moments, and update.
 
-    For an optimizer inside `track_posterior` it takes the ordinary gradient instead. It and the
-    adapters' steps take these options:
-
-    | option | meaning |
-    |---|---|
-    | `num_samples` | The draws on each device. By default 1, and 0 for `track_posterior`. |
-    | `microbatch_size` | As for `grad_moments`, counted on one device. |
-    | `clip_norm`, `loss_scale`, `gauss_newton` | As for `grad_moments`. |
-    | `mesh` | Spreads the step over these devices, each of which draws its own weights. |
-    | `sample_axis` | The axes of `mesh` that only add draws. Its other axes split the batch. |
-    | `donate` | Writes the results over the weights and the state, whose old arrays are lost. |
+    For an optimizer inside `track_posterior` it takes the ordinary gradient instead.
 
     Args:
         loss_fn: `loss_fn(params, example, *args)`, one example's negative log-likelihood, summed
@@ -115,7 +118,14 @@ def make_train_step(
             given the loss as `value=`, which `optax.contrib.reduce_on_plateau` reads.
         has_aux: As for `grad_moments`.
         has_rng: As for `grad_moments`.
-        **options: Those of the table.
+        num_samples: The draws on each device. By default 1, and 0 for `track_posterior`.
+        microbatch_size: As for `grad_moments`, counted on one device.
+        clip_norm: As for `grad_moments`.
+        loss_scale: As for `grad_moments`.
+        gauss_newton: As for `grad_moments`.
+        mesh: Spreads the step over these devices, each of which draws its own weights.
+        sample_axis: The axes of `mesh` that only add draws. Its other axes split the batch.
+        donate: Writes the results over the weights and the state, whose old arrays are lost.
 
     Returns:
         `step(key, params, opt_state, batch, *args, weights=None)`, which gives
@@ -130,7 +140,7 @@ def make_train_step(
         >>> bool(params > 0)
         True
     """
-    loss, checked = Loss(loss_fn, has_aux, has_rng), Options(**options)
+    checked, loss = Options.among(locals()), Loss(loss_fn, has_aux, has_rng)
 
     def batch_loss(params: Tree, batch: Tree, key: jax.Array, *args: Any) -> Any:
         mapped = jax.vmap(lambda x, key: loss.checked(params, x, key, args), axis_name=BATCH_AXIS)
@@ -138,7 +148,7 @@ def make_train_step(
         check_averageable(results[1])
         return jax.tree.map(lambda x: widen(x).mean(0), results)
 
-    estimate = estimator(loss_fn, batch_loss, checked, has_aux=has_aux, has_rng=has_rng)
+    estimate = estimator(loss, batch_loss, checked)
 
     def step(
         key: jax.Array, params: Tree, opt_state: Tree, batch: Tree, *args: Any, weights: Any = None

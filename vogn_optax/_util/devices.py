@@ -90,29 +90,6 @@ def over_arrays(fn: Callable[..., Tree], *operands: Tree) -> tuple[Callable[...,
     return call, _jax_arrays(operands)
 
 
-def unchecked(fn: Callable[..., Tree], *operands: Tree) -> Tree:
-    """`fn(*operands)` inside a `shard_map`, as if that had `check_vma=False`."""
-    call, arrays = over_arrays(fn, *operands)
-    mesh, spare = jax.sharding.get_abstract_mesh(), "vogn_spare"
-    wider = AbstractMesh(
-        (*mesh.axis_sizes, 1),
-        (*mesh.axis_names, spare),
-        (*mesh.axis_types, jax.sharding.AxisType.Auto),
-        abstract_device=mesh.abstract_device,
-    )
-    # Only a shard_map can turn the check off, and one over an axis of size 1 moves no data.
-    # An operation inside it returns an untyped array, which is what the indexing is for.
-    with jax.sharding.use_abstract_mesh(wider):
-        result = jax.shard_map(
-            lambda *inner: call(*(x[None][0] for x in inner)),
-            in_specs=PartitionSpec(),
-            out_specs=PartitionSpec(),
-            axis_names={spare},
-            check_vma=False,
-        )(*arrays)
-    return cast_to_varying(result, varying_axes(operands))
-
-
 def placed_like(value: Any, target: Any) -> jax.Array:
     """`value` with the shape and devices of `target`, in float32 or wider."""
     value = jnp.broadcast_to(jnp.asarray(value, wide_dtype(target)), jnp.shape(target))

@@ -153,7 +153,7 @@ def laplace(
                 lambda coldness: gaussian(zeros, like_params(scales_at(coldness)), bases),
                 held,
                 curvature,
-                factor * variance,
+                curvature.unit * variance,
             )
         scales = scales_at(coldness)
     scales = {name: scales[name] if name in scales else wide_zeros(x) for name, x in leaves.items()}

@@ -14,9 +14,9 @@ from vogn_optax._data.batches import WeightedBatch, cycled
 from vogn_optax._distributions import search
 from vogn_optax._distributions.basis import Bases
 from vogn_optax._distributions.layout import first_bases
-from vogn_optax._distributions.look import loss_factor
-from vogn_optax._distributions.marking import Tally
+from vogn_optax._distributions.marking import LabelSums
 from vogn_optax._distributions.protocol import LeafGaussian
+from vogn_optax._optimizer.loss_factor import loss_factor
 from vogn_optax._training.laplace.problem import Leaves, Problem, Searches, named_leaves
 from vogn_optax._util.devices import compiler_sharded
 from vogn_optax._util.hosts import to_numpy
@@ -44,14 +44,16 @@ class Curvature(NamedTuple):
     Attributes:
         diagonal: The curvature along the bases.
         modes: The eigenvalues of the whole matrix over the prior's precision, if they were found.
-        tally: That of the likelihood. For any other loss, each example is one label.
+        sums: Those of the likelihood. For any other loss, each example is one label.
         examples: Their number.
+        unit: What `Problem.nll` gives for one nat of `sums.nll`.
     """
 
     diagonal: Leaves
     modes: np.ndarray | None
-    tally: Tally
+    sums: LabelSums
     examples: float
+    unit: float
 
 
 def find_bases(problem: Problem, rank: int, held: Sequence[WeightedBatch]) -> Bases:
@@ -80,14 +82,14 @@ def find_factor(problem: Problem, held: Sequence[WeightedBatch]) -> float:
         return 1.0
     batches, probed = cycled(held, max(len(held), _LINES)), jit_arrays(Problem.probed)
     total = np.sum([np.asarray(probed(problem, batch), float) for batch in batches], 0)
-    spread, bend = total / (sum(batch.size for batch in batches) or 1)
-    if bend > 0 and spread < _EXACT_FIT * bend**2:
+    slope, second = total / (sum(batch.size for batch in batches) or 1)
+    if second > 0 and slope < _EXACT_FIT * second**2:
         raise ValueError(
             "The weights fit the data exactly, so the loss's gradients say nothing of its "
             "curvature or of the noise. Build the loss on a likelihood that states the noise, "
             "such as vo.likelihoods.Normal(0.1).nll."
         )
-    return float(loss_factor(spread, bend, _TOLERATED_FACTOR))
+    return float(loss_factor(slope / second, _TOLERATED_FACTOR)) if second > 0 else 1.0
 
 
 def sum_curvature(
@@ -103,10 +105,10 @@ def sum_curvature(
     total, rounds = jax.tree.map(wide_zeros, named_leaves(problem.mean)), _rounds(problem, held)
     summed, size = jit_arrays(Problem.summed), sum(h.size for h in total.values())
     dense = np.zeros((size, size)) if size <= _DENSE_WEIGHTS else None
-    sums, count = np.zeros(len(Tally._fields)), 0.0
+    sums, count = np.zeros(len(LabelSums._fields)), 0.0
     for batch in itertools.chain(cycled(held, rounds * len(held)), rest):
-        total, tally, rows = summed(problem, total, bases, {} if dense is None else prior, batch)
-        sums, count = sums + batch.size * np.array(tally, float), count + batch.size
+        total, means, rows = summed(problem, total, bases, {} if dense is None else prior, batch)
+        sums, count = sums + batch.size * np.array(means, float), count + batch.size
         if not np.isfinite(sums).all():
             raise ValueError(
                 f"The loss of batch {batch.number} is not finite. Check it and the parameters for "
@@ -118,7 +120,8 @@ def sum_curvature(
             dense += batch.size * (rows.T @ rows)
     if not count:
         raise ValueError("batches gave no example: every weight is 0.")
-    gain = (data_size or count / rounds) / count
+    examples, unit = data_size or count / rounds, LabelSums(*sums.tolist()).unit
+    gain = examples / count / unit
     total, are_finite = _scaled(total, gain, factor)
     for name, is_finite in are_finite.items():
         if not is_finite:
@@ -126,13 +129,13 @@ def sum_curvature(
                 f"The squared gradients of the leaf {name[1:]!r} are not finite, though the loss "
                 "is. Look for an overflow, or for a square root or a norm of 0."
             )
-    tally = Tally(*(gain * sums).tolist())
+    found = LabelSums(*(gain * sums).tolist())
     if dense is not None:
         dense *= gain / factor**2
-    elif tally.unfitted:
+    elif found.unfitted:
         dense = gain * count * _folded_mean(problem, prior, cycled(held, rounds * len(held)), size)
     modes = None if dense is None else np.linalg.eigvalsh(dense).clip(0)
-    return Curvature(total, modes, tally._replace(nll=tally.nll / factor), gain * count)
+    return Curvature(total, modes, found._replace(nll=found.nll / factor), examples, factor * unit)
 
 
 def _folded_mean(

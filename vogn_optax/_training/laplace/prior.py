@@ -74,7 +74,7 @@ def fit_evidence(
     mean: Leaves, priors: Priors, bases: Bases, curvature: Curvature, *, fits_prior: bool
 ) -> Evidence:
     """The evidence, at its greatest over the prior's precision and the noise if those are open."""
-    nll, labels, unfitted, errors = curvature.tally
+    nll, labels, unfitted, errors, _ = curvature.sums
     if unfitted and not (unfitted > 0.999 * labels and errors > 0):
         raise ValueError(
             "The noise of Normal() can be fitted only if it is the loss's one likelihood and the "

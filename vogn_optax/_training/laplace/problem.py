@@ -12,13 +12,13 @@ from vogn_optax._curvature.engine import BatchGradient
 from vogn_optax._curvature.estimate import Gradients, Inspector
 from vogn_optax._curvature.fisher import FisherLoss, traits_of
 from vogn_optax._curvature.inputs import Loss
-from vogn_optax._curvature.loss_factor import slope_and_bend
+from vogn_optax._curvature.probe import probe_loss
 from vogn_optax._curvature.traces import Traits
 from vogn_optax._data.batches import WeightedBatch
 from vogn_optax._distributions import search
 from vogn_optax._distributions.basis import Bases, leaf_name
 from vogn_optax._distributions.diagonal import Gaussian
-from vogn_optax._distributions.marking import Tally
+from vogn_optax._distributions.marking import LabelSums
 from vogn_optax._distributions.noise import random_signs
 from vogn_optax._distributions.protocol import LeafGaussian
 from vogn_optax._util.devices import compiler_sharded
@@ -66,8 +66,8 @@ class Problem:
 
     def summed(
         self, total: Leaves, bases: Bases, prior: dict[str, LeafGaussian], batch: WeightedBatch
-    ) -> tuple[Leaves, Tally, jax.Array | None]:
-        """`total` plus this batch's curvature, and the batch's mean tally.
+    ) -> tuple[Leaves, LabelSums, jax.Array | None]:
+        """`total` plus this batch's curvature, and the batch's mean sums.
 
         With a `prior`, also the matrix whose rows are the samples, in units of that prior's σ.
         """
@@ -75,7 +75,7 @@ class Problem:
         squares, samples = named_leaves(found.squares), named_leaves(found.samples)
         total = {name: h + count.astype(h.dtype) * squares[name] for name, h in total.items()}
         rows = compiler_sharded(_rows, count)(samples, prior) if prior else None
-        return total, _tally(found.loss, found.tally), rows
+        return total, _label_sums(found.loss, found.sums), rows
 
     def folded(
         self, prior: dict[str, LeafGaussian], batch: WeightedBatch, places: jax.Array, width: int
@@ -97,11 +97,11 @@ class Problem:
         return compiler_sharded(fold, batch.number)(self, prior, batch, places)
 
     def probed(self, batch: WeightedBatch) -> jax.Array:
-        """`spread` and `bend`, summed over the batch."""
+        """The `LossProbe`, summed over the batch."""
         assert self.traits
         q = Gaussian(self.mean, jax.tree.map(lambda _: jnp.asarray(_SMALL_SCALE), self.mean))
         given = self._key_of(batch), q, batch.examples, (self,), batch.weights, lambda x: x
-        found = slope_and_bend(self._covered_loss, self.traits, self.microbatch_size, *given)
+        found = probe_loss(self._covered_loss, self.traits, self.microbatch_size, *given)
         return batch.weights.sum() * jnp.stack(found)
 
     def nll(self, line: Tree, offset: jax.Array, batch: WeightedBatch) -> jax.Array:
@@ -113,7 +113,7 @@ class Problem:
         # No gradient is used, so none is compiled.
         moments = moments_of(loss, BatchGradient.reference_moments, self.microbatch_size, None, 1)
         found = moments(moved, batch.examples, self, key=self._key_of(batch), weights=batch.weights)
-        return batch.weights.sum() * _tally(found.loss, found.aux).nll
+        return batch.weights.sum() * _label_sums(found.loss, found.aux).nll
 
     @property
     def _covered_loss(self) -> Loss:
@@ -144,6 +144,6 @@ def _rows(samples: Leaves, prior: dict[str, LeafGaussian]) -> jax.Array:
     return jnp.concatenate([part.ravel() for part in parts])
 
 
-def _tally(loss: jax.Array, tally: Tally | None) -> Tally:
-    """The likelihood's tally, with NaN where the loss has it. Any other loss is one label's."""
-    return Tally(loss, 1, 0, 0) if tally is None else tally._replace(nll=tally.nll + 0 * loss)
+def _label_sums(loss: jax.Array, sums: LabelSums | None) -> LabelSums:
+    """The likelihood's sums, with NaN where the loss has it. Any other loss is one label's."""
+    return LabelSums(loss, 1, 0, 0, 1) if sums is None else sums._replace(nll=sums.nll + 0 * loss)

@@ -54,8 +54,8 @@ def least_coldness(
     pairs = _MANY_PAIRS if is_tiny or size < _SMALL_BATCH else _PAIRS
     batches, nll = cycled(real, pairs), jit_arrays(Problem.nll)
     keys = [jax.random.key(number) for number in range(pairs)]
-    tally = curvature.tally
-    labels = tally.labels / curvature.examples * sum(batch.size for batch in batches)
+    sums = curvature.sums
+    labels = sums.labels / curvature.examples * sum(batch.size for batch in batches)
     if not labels:
         return 1.0
 
@@ -72,7 +72,7 @@ def least_coldness(
         return (mean_nll(coldness, [-step, step]) - at_mean) / step**2
 
     # A fitted Gaussian's NLL is half a nat, and a term that depends on the units.
-    usual = 0.5 if tally.unfitted else tally.nll / tally.labels
+    usual = 0.5 if sums.unfitted else sums.nll / sums.labels
     allowed = np.clip(_SHARE * usual, _LEAST_RISE, max(_USUAL_RISE, _SAFE_SHARE * usual))
     first = rise(1.0)
     if first <= allowed or first <= min(_QUADRATIC * rise(1.0, _SHORT_STEP), _GREATEST_RISE):

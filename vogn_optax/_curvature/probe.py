@@ -19,6 +19,7 @@ from vogn_optax._curvature.traces import Traits
 from vogn_optax._distributions.diagonal import Gaussian
 from vogn_optax._distributions.operations import sample
 from vogn_optax._distributions.protocol import Distribution
+from vogn_optax._optimizer.loss_factor import LossProbe
 from vogn_optax._util.devices import zeros_of_type
 from vogn_optax._util.trees import Tree, unflatten_like, wide_dtype, wide_zeros, widen
 
@@ -29,7 +30,7 @@ _FINE_STEP, _COARSE_STEP = 0.005, 0.03
 _LEAST_DIFFERENCE, _GROWTH, _LONGEST_STEP = 2.0**-16, 8.0, 1e6
 
 
-def slope_and_bend(
+def probe_loss(
     loss: Loss,
     traits: Traits,
     microbatch_size: int | None,
@@ -39,8 +40,8 @@ def slope_and_bend(
     args: tuple[Any, ...],
     weights: Any,
     average: Callable[[Tree], Tree],
-) -> tuple[jax.Array, jax.Array]:
-    """`spread` and `bend` of a `Look`, or zeros if no step shows a bend."""
+) -> LossProbe:
+    """The probe of this batch, or zeros if no step shows a second derivative."""
     dtype = wide_dtype(*jax.tree.leaves(q.mean))
     sizes = map(_sizes, jax.tree.leaves(q.mean), jax.tree.leaves(q.scale))
     line = sample(key, Gaussian(jax.tree.map(wide_zeros, q.mean), unflatten_like(q.mean, sizes)))
@@ -88,8 +89,7 @@ def slope_and_bend(
             (step / _GROWTH, zeros_of_type(measure.eval_shape(step))),
         )
     is_sound = ~is_lost(found) & jnp.isfinite(found).all()
-    spread, bend = jnp.where(is_sound, found[:2] / step**2, 0)
-    return spread, bend
+    return LossProbe(*jnp.where(is_sound, found[:2] / step**2, 0))
 
 
 def _sizes(mean: jax.Array, scale: jax.Array) -> jax.Array:
