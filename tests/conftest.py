@@ -1,6 +1,7 @@
 import shutil
 from pathlib import Path
 
+import jax
 import pytest
 
 
@@ -16,3 +17,17 @@ def samples(tmp_path_factory):
 @pytest.fixture
 def format_1(samples):
     return samples / "1"
+
+
+@pytest.fixture
+def compilations():
+    """A list that gets an entry for each program that is compiled."""
+    found = []
+
+    def record(event, seconds, **details):
+        if event.endswith("jaxpr_to_mlir_module_duration"):
+            found.append(details.get("fun_name"))
+
+    jax.monitoring.register_event_duration_secs_listener(record)
+    yield found
+    jax.monitoring.unregister_event_duration_listener(record)

@@ -46,7 +46,8 @@ def own_imports():
     modules = imports()
 
     def module_of(name):
-        candidates = (name, f"{name}.__init__", name.rpartition(".")[0])
+        parent = name.rpartition(".")[0]
+        candidates = name, f"{name}.__init__", parent, f"{parent}.__init__"
         return next(candidate for candidate in candidates if candidate in modules)
 
     return {

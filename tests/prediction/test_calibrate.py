@@ -88,19 +88,18 @@ def test_the_models_own_noise_is_lowered_only_on_clear_evidence(count, scale):
     np.testing.assert_allclose(factor, 2 ** min(np.linspace(-8, 2, 2001), key=cost), 0.02)
 
 
-def test_ignored_tokens_change_nothing_and_the_model_is_traced_once():
+def test_ignored_tokens_change_nothing_and_the_search_compiles_once(compilations):
     def scaled(gain, w, x):
-        traces.append(x.shape)
         return gain * x @ w
 
-    traces, mask = [], np.arange(600) % 7 > 0
+    mask = np.arange(600) % 7 > 0
     tokens = np.where(mask, LABELS, -100).reshape(100, 6)
-    padded, doubled = (
-        vo.calibrate(KEY, Q, Partial(scaled, gain), X.reshape(100, 6, 3), tokens, mask=tokens >= 0)
-        for gain in np.float32([1, 2])
-    )
+    data = X.reshape(100, 6, 3), tokens
+    padded = vo.calibrate(KEY, Q, Partial(scaled, np.float32(1)), *data, mask=tokens >= 0)
+    compilations.clear()
+    doubled = vo.calibrate(KEY, Q, Partial(scaled, np.float32(2)), *data, mask=tokens >= 0)
     np.testing.assert_allclose(doubled[1], 2 * padded[1], 0.02)
-    assert traces == [(100, 6, 3)]
+    assert not compilations
     assert_close(padded, vo.calibrate(KEY, Q, linear, X[mask], LABELS[mask]), 1e-3)
 
 

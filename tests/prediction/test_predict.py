@@ -133,15 +133,18 @@ def test_it_answers_for_what_the_model_reads_now(monkeypatch):
     assert not compilations
 
 
-def test_it_compiles_once_and_flags_stay_python_values():
+def test_it_compiles_once_and_flags_stay_python_values(compilations):
     def apply_fn(params, x, mode, *, train):
         traces.append((mode, train))
         return network(params, x)
 
     traces, predict = [], vo.predict(apply_fn, 2, batch_size=3, average="outputs")
-    for x, train in [(X, False), (np.asarray(X) + 1, False), (X, True)]:
-        predict(KEY, [Q, Q], x, "eval", train=train)
-    assert traces == [("eval", False), ("eval", True)]
+    predict(KEY, [Q, Q], X, "eval", train=False)
+    compilations.clear()
+    predict(KEY, [Q, Q], np.asarray(X) + 1, "eval", train=False)
+    assert not compilations
+    predict(KEY, [Q, Q], X, "eval", train=True)
+    assert set(traces) == {("eval", False), ("eval", True)}
 
 
 @pytest.mark.parametrize("batch_size", [None, 1000])

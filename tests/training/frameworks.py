@@ -42,7 +42,7 @@ def recording(tx):
         zeros = lambda: [jnp.zeros_like(leaf) for leaf in jax.tree.leaves(params)]  # noqa: E731
         return zeros(), zeros(), jnp.zeros(())
 
-    def update(updates, state, params=None, *, curvature, value):
+    def update(updates, state, params=None, *, curvature, value, **extra_args):
         return updates, (jax.tree.leaves(updates), jax.tree.leaves(curvature), value)
 
     return optax.chain(optax.GradientTransformationExtraArgs(init, update), tx)

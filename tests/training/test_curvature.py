@@ -29,7 +29,7 @@ def gauss_newton(loss_fn, params, batch, **options):
     return jax.jit(moments)(params, batch, key=KEY)
 
 
-class Exponential(Likelihood):
+class Waits(Likelihood):
     def log_density(self, log_rates, waits):
         return log_rates - jnp.exp(log_rates) * waits
 
@@ -48,7 +48,7 @@ class Exponential(Likelihood):
         (lambda o: Poisson().nll(o, jnp.array([9, 0, 2])), np.exp(OUTPUTS)),
         (lambda o: Normal(0.2).nll(o, OUTPUTS), np.full(3, 25.0)),
         (lambda o: Normal().nll((o[:2], jnp.exp(o[2])), jnp.ones(2)), [np.exp(-3), np.exp(-3), 4]),
-        (lambda o: Exponential().nll(o, jnp.ones(3)), np.ones(3)),
+        (lambda o: Waits().nll(o, jnp.ones(3)), np.ones(3)),
     ],
     ids=["categorical", "bernoulli", "poisson", "stated", "learnt", "own"],
 )
@@ -172,7 +172,7 @@ def test_the_scale_of_a_loss_is_found_however_wide_the_posterior(loss_fn, params
     probed = jax.jit(loss_scale(loss_fn))
     for stddev in (1e-6, 1e-4 if loss_fn is logistic else 1.0):
         found = [probed(key, around(params, stddev), batch) for key in jax.random.split(KEY, 8)]
-        assert loss_factor(np.divide(*np.mean(found, 0))) == pytest.approx(
+        assert loss_factor(LossProbe(*jnp.array(found).mean(0)).ratio) == pytest.approx(
             factor, rel=0.2 * (factor != 1)
         )
 

@@ -181,7 +181,7 @@ class _Trace:
 
     def _after(self, eqn: Any, inputs: list[Tags]) -> Tags:
         joined, axes = frozenset().union(*inputs), axis_names(eqn)
-        is_array = any(var.aval.size > 1 for var in eqn.invars)
+        is_array = any(var.aval.shape for var in eqn.invars)
         if _WEIGHTS in joined and is_array and BATCH_AXIS not in axes and _is_collective(eqn):
             self._exchanged.update(axes)
         if eqn.primitive.name == "div" and not eqn.outvars[0].aval.shape:

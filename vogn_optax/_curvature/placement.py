@@ -8,7 +8,7 @@ from jax.sharding import PartitionSpec
 
 from vogn_optax._jaxpr.walk import without_vma_check
 from vogn_optax._util.devices import cast_to_varying, mesh_of, over_arrays, varying_axes
-from vogn_optax._util.trees import Tree
+from vogn_optax._util.trees import Tree, is_traced
 
 # (params, examples, args) -> (trees shaped like params, the loss, anything else)
 Computation = Callable[[Tree, Tree, tuple[Any, ...]], tuple[Any, Any, Any]]
@@ -41,9 +41,13 @@ def run_placed(
         # With check_vma, JAX rejects collectives over a vmap axis, so the loss can only be asked
         # about them once the check is off. Any other cause of the error is the caller's to see.
         with without_vma_check():
-            if not mixes_examples(params, examples, args):
+            # Without the check, any operation returns an array whose type names no device axis.
+            operands = jax.tree.map(
+                lambda x: x[None][0] if is_traced(x) else x, (params, examples, args)
+            )
+            if not mixes_examples(*operands):
                 raise
-            result = fn(params, examples, args)
+            result = fn(*operands)
         return cast_to_varying(result, varying_axes(params, examples, args))
 
 

@@ -72,7 +72,7 @@ def marked(
     gain = placeholder(tied.astype(nll.dtype), GAIN)
     counters = placeholder(jnp.full(NUM_COUNTERS, tied, nll.dtype), COUNTERS)
     root = gain * probe(jax.random.wrap_key_data(words, impl="threefry2x32"))
-    terms = (nll, 1) if unfitted_errors is None else (nll, 1, 1, unfitted_errors)
+    terms: tuple[Any, ...] = (nll, 1) if unfitted_errors is None else (nll, 1, 1, unfitted_errors)
     sums = sum(counters[i] * term for i, term in enumerate(terms))
     by_power = root, sums, counters[-2]
     fingerprint = counters[-1] * sum(map(_fingerprint, jax.tree.leaves(outputs)))
@@ -90,7 +90,8 @@ def _redirected(value: jax.Array, *surrogates: jax.Array) -> jax.Array:
 
 
 def _backward(fingerprint: jax.Array, cotangent: jax.Array) -> tuple[Any, ...]:
-    weight = abs(cotangent) / FAINT
+    # Without the bound, XLA would square the two factors apart, to 0 and infinity.
+    weight = jnp.minimum(abs(cotangent) / FAINT, 2.0**60)
     return None, jnp.sqrt(weight), weight, weight**2, jnp.ones_like(fingerprint)
 
 

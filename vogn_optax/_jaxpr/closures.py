@@ -49,6 +49,7 @@ def retracing_jit(fn: Callable[..., Tree]) -> Callable[..., Tree]:
         jaxpr, arrays, shapes = _trace(fn, args)
         # The cache must not keep the constants alive, since they may be a model's frozen weights.
         bare = jaxpr.replace(consts=[None] * len(jaxpr.consts))
+        program: Callable[..., Any]
         if any(map(is_traced, jaxpr.consts)):
             program = jax.jit(as_function(bare))
         elif any(map(is_traced, arrays)):

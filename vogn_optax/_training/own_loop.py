@@ -4,7 +4,7 @@ import contextlib
 import functools
 import sys
 from collections.abc import Callable
-from typing import Any, ParamSpec
+from typing import Any, ParamSpec, TypeAlias
 
 import jax
 import jax.numpy as jnp
@@ -24,7 +24,7 @@ from vogn_optax._util.devices import cast_to_varying, varying_axes
 from vogn_optax._util.trees import Tree, describe, masked_paths, widen
 
 P = ParamSpec("P")
-Transformation = optax.GradientTransformationExtraArgs
+Transformation: TypeAlias = optax.GradientTransformationExtraArgs
 
 
 def takes_batch_loss(build: Callable[P, Transformation]) -> Callable[P, Transformation]:
@@ -44,7 +44,9 @@ def takes_batch_loss(build: Callable[P, Transformation]) -> Callable[P, Transfor
             **extra_args: Any,
         ) -> tuple[Tree, Any]:
             if batch_loss is not None and batch is not None and params is not None:
-                extra_args["measure"] = _measure(batch_loss, as_arrays(batch), state, params)
+                extra_args["measure"] = _measure(
+                    batch_loss, as_arrays(batch), updates, state, params
+                )
             return tx.update(updates, state, params, **extra_args)
 
         return Transformation(tx.init, update)
@@ -52,7 +54,9 @@ def takes_batch_loss(build: Callable[P, Transformation]) -> Callable[P, Transfor
     return wrapped
 
 
-def _measure(batch_loss: Callable[..., Any], batch: Tree, state: Any, params: Tree) -> Measure:
+def _measure(
+    batch_loss: Callable[..., Any], batch: Tree, grads: Tree, state: Any, params: Tree
+) -> Measure:
     if masked := masked_paths(params):
         raise ValueError(
             f"optax has masked the leaf {describe(masked[0])} out of the parameters, so the loss "
@@ -79,18 +83,18 @@ def _measure(batch_loss: Callable[..., Any], batch: Tree, state: Any, params: Tr
             check_unstacked(at_params, examples)
             key = jax.random.fold_in(jax.random.key(0), counters(state)[0])
             given = key, current_posterior(state, params), examples
-            devices = estimate.Devices(axes, _holds_one_model(params, axes))
+            devices = estimate.Devices(axes, _holds_one_model((params, grads), axes))
             found = method(one.fn)(*given, weights=one.weights, devices=devices)
         return cast_to_varying(found, varying_axes(params, state))
 
     return Measure(lambda: measured(estimate.curvature), lambda: measured(estimate.loss_scale))
 
 
-def _holds_one_model(params: Tree, axes: tuple[Any, ...]) -> tuple[jax.Array, ...]:
-    """For each device axis, whether the weights are the same along it, as in data parallelism."""
+def _holds_one_model(tree: Tree, axes: tuple[Any, ...]) -> tuple[jax.Array, ...]:
+    """For each device axis, whether weights and gradients agree along it: data parallelism."""
     if not axes:
         return ()
-    sizes = jnp.stack([jnp.sum(abs(widen(x)), dtype=jnp.float32) for x in jax.tree.leaves(params)])
+    sizes = jnp.stack([jnp.sum(abs(widen(x)), dtype=jnp.float32) for x in jax.tree.leaves(tree)])
     # Replicas may drift apart by rounding, where a sum over devices has no fixed order.
     return tuple(jnp.allclose(lax.pmax(sizes, x), lax.pmin(sizes, x), 1e-5, 0) for x in axes)
 

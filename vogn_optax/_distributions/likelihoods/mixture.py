@@ -93,7 +93,7 @@ class NormalMixture(Continuous):
     def with_gain(self, outputs: Tree, gain: ArrayLike) -> Components:
         """The components, with `gain` times their means."""
         components = self._read(outputs)
-        return components._replace(means=gain * components.means)
+        return components._replace(means=components.means * gain)
 
     def smoothed(self, draws: Tree) -> Components:
         """The draws, with half of the variance of their means moved into each component."""

@@ -102,7 +102,7 @@ class WithNoise(Continuous):
     def with_gain(self, outputs: Tree, gain: ArrayLike) -> Noisy:
         """The pair of `gain` times the centres, and their noise."""
         centres, noise = self._read(outputs)
-        return Noisy(gain * centres, noise)
+        return Noisy(centres * gain, noise)
 
     def split_noise(self, shape: tuple[int, ...]) -> tuple[Likelihood, np.ndarray | None]:
         """Refuses a noise for each example, which weights can stand for only if it is Gaussian."""
