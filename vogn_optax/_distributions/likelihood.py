@@ -208,6 +208,14 @@ class Likelihood:
         """
         return draws
 
+    def relative_variance(self, draws: Tree) -> jax.Array:
+        """How much the draws disagree on each label, in the units of `softened`. By default 0."""
+        return jnp.zeros(())
+
+    def softened(self, draws: Tree, level: ArrayLike, variance: jax.Array) -> Tree:
+        """The draws at `level`, which grows with their `relative_variance`."""
+        return self.at_level(draws, level * jnp.sqrt(1 + variance))
+
     def quantiles(self, draws: Tree, levels: ArrayLike) -> jax.Array:
         """The quantiles of the mixture over `draws`, shaped (*levels.shape, inputs, ...)."""
         draws = self._read_draws(draws)

@@ -64,15 +64,16 @@ def retracing_jit(fn: Callable[..., Tree]) -> Callable[..., Tree]:
 
 def trace_key(fn: Callable[..., Tree], *args: Any) -> TraceKey:
     """What `fn` computes now on arguments of these types, with the values of its constants."""
-    return TraceKey(_contents(_trace(fn, args)[0]))
+    jaxpr = _trace(fn, args)[0]
+    return TraceKey(_contents(jaxpr), jaxpr)
 
 
-def with_trace_key(fn: Callable[..., Tree], *args: Any) -> Callable[..., Tree]:
-    """`fn` for arguments of any shape, as a pytree that holds its `trace_key` for `args`.
+def keyed(key: TraceKey, fn: Callable[..., Tree]) -> Callable[..., Tree]:
+    """`fn` for arguments of any shape, as a pytree that holds `key` from `trace_key`.
 
     A jitted function that is given the result compiles again if what `fn` reads has changed.
     """
-    return Partial(_call, trace_key(fn, *args), fn)
+    return Partial(_call, key, fn)
 
 
 def _call(key: TraceKey, fn: Callable[..., Tree], /, *args: Any, **keywords: Any) -> Tree:

@@ -1,5 +1,6 @@
 """The one way to walk and to run a jaxpr, on every version of JAX that the package supports."""
 
+import math
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextlib import AbstractContextManager
 from typing import Any
@@ -157,3 +158,18 @@ def axis_names(eqn: Any) -> tuple[Any, ...]:
 def without_vma_check() -> AbstractContextManager[None]:
     """Inside this context, a `shard_map` behaves as if it had `check_vma=False`."""
     return config._check_vma(False)
+
+
+def multiply_adds(jaxpr: Any) -> int:
+    """The arithmetic of the products and convolutions, which is the same on every platform."""
+    total = 0
+    for eqn in open_jaxpr(jaxpr).eqns:
+        if eqn.primitive.name == "dot_general":
+            (summed, _), _ = eqn.params["dimension_numbers"]
+            shape = eqn.invars[0].aval.shape
+            total += eqn.outvars[0].aval.size * math.prod(shape[axis] for axis in summed)
+        elif eqn.primitive.name == "conv_general_dilated":
+            kernel, features = eqn.invars[1].aval, eqn.params["dimension_numbers"].rhs_spec[0]
+            total += eqn.outvars[0].aval.size * kernel.size // kernel.shape[features]
+        total += eqn.params.get("length", 1) * sum(map(multiply_adds, inner_jaxprs(eqn)))
+    return total

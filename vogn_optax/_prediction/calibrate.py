@@ -1,5 +1,6 @@
 """Fits a posterior's width, and a temperature or a noise level, on validation data."""
 
+from vogn_optax._distributions.likelihoods import NormalMixture
 import math
 import warnings
 from collections.abc import Callable
@@ -110,14 +111,14 @@ def calibrate(
         weights = np.exp(scores.log_weights, dtype=float)[..., None]
         terms = weights * np.where(weights > 0, scores.log_probs, 0)
         losses = -terms.reshape(len(labels), -1, len(log_levels)).sum(1)
-        if isinstance(likelihood, Normal):
-            has_noise = likelihood.noise is not None or _is_ever(scores.has_noise)
+        if likelihood.is_continuous:
+            has_noise = not likelihood.fits_noise or _is_ever(scores.has_noise)
             penalty = _CAUTION * (_penalty(log_width) + has_noise * _penalty(log_levels))
         else:
             penalty = _CAUTION_OF_CLASSIFIERS * _penalty(log_levels)
         return losses + penalty / len(losses), weights.sum()
 
-    lowest, highest = _level_range(likelihood, labels[kept])
+    lowest, highest = np.log2(likelihood.level_range(labels[kept])).tolist()
     log_width, log_level = from_first_host(search(objective, lowest, highest))
     if highest and (log_level > highest - 0.2 or (lowest and log_level < lowest + 0.2)):
         warnings.warn(
@@ -175,7 +176,7 @@ def _evaluate(
         jnp.log(likelihood._terms(outputs, labels, mask)[1]),
         jax.tree.map(flag, likelihood._faults(outputs, labels, mask)),
         flag(~sums_to_one(outputs) if isinstance(likelihood, Categorical) else True),
-        flag(is_pair(outputs)),
+        flag(is_pair(outputs) or isinstance(likelihood, NormalMixture)),
     )
 
 
@@ -191,18 +192,6 @@ def _check_scores(scores: _Scores) -> None:
         raise ValueError("There are no labels to calibrate on. Check the data and any mask.")
     if not _is_ever(scores.could_be_logits):
         raise ValueError(NOT_LOGITS)
-
-
-def _level_range(likelihood: Likelihood, labels: np.ndarray) -> tuple[float, float]:
-    """The base-2 logarithms of the least and the greatest level to try."""
-    if isinstance(likelihood, Normal):
-        # It takes in a factor of 1 on the model's own noise, and noise in the labels' units.
-        finite = labels[np.isfinite(labels)].astype(float)
-        spread = math.log2(finite.std() or 1) if finite.size else 0
-        return min(spread - 14, -8), max(spread + 2, 8)
-    if isinstance(likelihood, Poisson):
-        return 0, 8
-    return (0, 0) if type(likelihood).at_level is Likelihood.at_level else (-4, 4)
 
 
 def _penalty(log_factor: float | np.ndarray) -> np.ndarray:

@@ -29,9 +29,9 @@ def model_outputs(
     if any(map(is_half, jax.tree.leaves(draw.mean))) and draw.value is not None:
         fn = _traced_once(fn)
         weights = weights if _keeps_float32(fn, weights) else draw.rounded()
-    if isinstance(likelihood, Categorical | Bernoulli | Poisson):
+    if likelihood is not None and likelihood.takes_logs:
         fn = _traced_once(fn)
-        _check_range(output_ranges(fn, weights), likelihood)
+        likelihood.check_range(output_ranges(fn, weights))
     return fn(weights)
 
 
@@ -49,7 +49,8 @@ def _keeps_float32(fn: Callable[[Tree], Tree], weights: Tree) -> bool:
 
 def _expanded(fn: Callable[[Tree], Tree], draw: Draw, likelihood: Likelihood | None) -> Tree:
     ranges = output_ranges(fn, draw.mean)
-    _check_range(ranges, likelihood)
+    if likelihood is not None:
+        likelihood.check_range(ranges)
     if draw.value is None:
         return fn(draw.mean)
     means, offsets = jax.tree.leaves(draw.mean), jax.tree.leaves(draw.value)
@@ -65,17 +66,10 @@ def _expanded(fn: Callable[[Tree], Tree], draw: Draw, likelihood: Likelihood | N
     )
     if not is_pair(outputs):
         return moved
-    is_noise = isinstance(likelihood, Normal) or ranges[1] in (Range.POSITIVE, Range.PROBABILITY)
+    is_noise = (likelihood and likelihood.is_continuous) or ranges[1] in (Range.POSITIVE, Range.PROBABILITY)
     if not is_noise or slopes[1].dtype == jax.dtypes.float0:
         return moved
     # A noise level's tangent would cross 0, so its logarithm is expanded.
     noise = widen(outputs[1])
     noise = jnp.where(noise > 0, noise * jnp.exp(widen(slopes[1]) / noise), moved[1])
     return unflatten_like(outputs, [*jax.tree.leaves(moved[0]), noise])
-
-
-def _check_range(found: Tree, likelihood: Likelihood | None) -> None:
-    if isinstance(likelihood, Categorical | Bernoulli) and found is Range.PROBABILITY:
-        raise ValueError(NOT_LOGITS)
-    if isinstance(likelihood, Poisson) and found is Range.POSITIVE:
-        raise ValueError("The model gives rates, but Poisson takes their logs. Apply jnp.log.")

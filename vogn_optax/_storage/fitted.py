@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 
 from vogn_optax._distributions.basis import Basis, Rotation
-from vogn_optax._distributions.correlated import gaussian
+from vogn_optax._distributions.correlated import as_cold, gaussian
 from vogn_optax._storage import folders
 from vogn_optax._storage.archive import Archive, as_json, save_arguments
 from vogn_optax._util.trees import Tree, align, by_path, describe, unflatten_like
@@ -37,15 +37,16 @@ def read(
     stored = jax.tree.map(jnp.asarray, archive.read_plain({}))
     for name in stored.keys() & {"params", "scale", "tangent_at"}:
         stored[name] = _arranged(stored[name], params, str(path))
+    for name in stored.get("draws", {}).keys() & {"params", "tangent_at"}:
+        stored["draws"][name] = _arranged(stored["draws"][name], params, str(path))
     stored["state"] = _arranged(stored.get("state"), state, str(path))
     if "scale" in stored:
         bases = {
             name: Basis(**{side: Rotation(**rotation) for side, rotation in basis.items()})
             for name, basis in stored.get("basis", {}).items()
         }
-        stored["posterior"] = gaussian(
-            stored["params"], stored["scale"], bases, calibrated="calibrated" in stored
-        )
+        q = gaussian(stored["params"], stored["scale"], bases, calibrated="calibrated" in stored)
+        stored["posterior"] = as_cold(q) if "cold" in stored else q
     return stored, dict(archive.settings)
 
 
@@ -55,20 +56,10 @@ def keep_run(directory: folders.PathLike, step: int, run: Tree, settings: dict[s
     folders.write_step(folders.locate(directory), step, 2, arguments)
 
 
-def resume_run(
-    directory: folders.PathLike, run: Tree, settings: dict[str, Any]
-) -> tuple[int, Tree]:
-    """The newest checkpoint with its step, or `run` at step 0 if there is none."""
-    if not (found := folders.finished_steps(folders.locate(directory))):
-        return 0, run
-    archive = Archive(found[max(found)])
-    for name, value in as_json(settings).items():
-        if archive.settings.get(name) != value:
-            raise ValueError(
-                f"{directory} is from a fit with another {name}. Repeat that call with the same "
-                "data, or use another folder."
-            )
-    return max(found), archive.read([run])
+def last_run(directory: folders.PathLike) -> tuple[int, Archive] | None:
+    """The latest step that `keep_run` stored, and its archive."""
+    found = folders.finished_steps(folders.locate(directory))
+    return (max(found), Archive(found[max(found)])) if found else None
 
 
 def _arranged(stacked: Tree, template: Tree, name: str) -> Tree:

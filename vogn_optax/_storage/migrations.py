@@ -13,7 +13,7 @@ from vogn_optax._storage.routes import Route, path_of, routes_of
 from vogn_optax._util.trees import Path, Tree, by_path
 
 Manifest = dict[str, Any]
-VERSION = 3
+VERSION = 4
 # The arrays that a basis and its search have for each axis of a leaf.
 _AXIS_FIELDS = ("vectors", "coupling", "probes", "sketch")
 

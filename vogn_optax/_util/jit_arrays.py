@@ -36,8 +36,7 @@ def jit_split(fn: Callable[..., Any]) -> Any:
     """`fn` as a newly jitted function of what `split_arrays` makes of its arguments."""
 
     def joined(leaves: list[Any], structure: _Static) -> Any:
-        values = [leaf.value if isinstance(leaf, _Static) else leaf for leaf in leaves]
-        return fn(*jax.tree.unflatten(structure.value, values))
+        return fn(*join_arrays(leaves, structure))
 
     return jax.jit(joined)
 
@@ -46,6 +45,12 @@ def split_arrays(args: tuple[Any, ...]) -> tuple[list[Any], _Static]:
     """The leaves of `args`, with those that are not arrays made static, and their structure."""
     leaves, structure = jax.tree.flatten(args)
     return [x if is_array(x) else _Static(x) for x in leaves], _Static(structure)
+
+
+def join_arrays(leaves: list[Any], structure: _Static) -> tuple[Any, ...]:
+    """The inverse of `split_arrays`."""
+    values = [leaf.value if isinstance(leaf, _Static) else leaf for leaf in leaves]
+    return jax.tree.unflatten(structure.value, values)
 
 
 def static_part(tree: Any) -> Hashable:

@@ -168,3 +168,8 @@ def _content(box: Any) -> Tree:
         return box.get_raw_value()
     (content,) = jax.tree.leaves(box, is_leaf=lambda node: node is not box)
     return content
+
+
+def take(tree: Tree, rows: Any) -> Tree:
+    """`rows` of each leaf."""
+    return jax.tree.map(lambda leaf: leaf[rows], tree)

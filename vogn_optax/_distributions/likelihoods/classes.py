@@ -142,6 +142,10 @@ class Categorical(_OfLogits):
         root = signed - u * (u + first) / (1 + u[..., :1]) * signed.sum(-1, keepdims=True)
         return jnp.sum(root * jnp.where(jnp.isinf(outputs), 0, outputs), -1)
 
+    def relative_variance(self, draws: Tree) -> jax.Array:
+        """The variance of the centred logits, summed over the classes."""
+        return _variance_of_logits(draws)[..., None]
+
     def _novelty(self, draws: Tree) -> jax.Array:
         return logit_novelty(draws)
 
@@ -197,6 +201,10 @@ class Bernoulli(_OfLogits):
         )
         return lax.stop_gradient(root) * jnp.where(jnp.isinf(outputs), 0, outputs)
 
+    def relative_variance(self, draws: Tree) -> jax.Array:
+        """The variance of the logit."""
+        return 2 * _variance_of_logits(_two_classes(draws))
+
     def _novelty(self, draws: Tree) -> jax.Array:
         return logit_novelty(_two_classes(draws))
 
@@ -233,3 +241,11 @@ def _soft_terms(
     log_probs = jax.nn.log_softmax(logits) + nan_if_invalid[..., None]
     weights = jnp.where(counted[..., None], shares, 0)
     return log_probs, jnp.where(jnp.isnan(nan_if_invalid)[..., None], 1, weights)
+
+
+def _variance_of_logits(logits: jax.Array) -> jax.Array:
+    """Over the draws, without the classes that are ruled out, and without a shift of them all."""
+    is_open = ~jnp.isinf(logits).any(0)
+    finite = jnp.where(is_open, logits, 0)
+    centred = finite - finite.sum(-1, keepdims=True) / jnp.maximum(is_open.sum(-1, keepdims=True), 1)
+    return jnp.sum(centred.var(0, ddof=len(logits) > 1), -1, where=is_open)

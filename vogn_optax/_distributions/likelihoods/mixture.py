@@ -102,6 +102,16 @@ class NormalMixture(Continuous):
         means -= (1 - 0.5**0.5) * (own - own.mean(0))
         return Components(log_weights, means, jnp.sqrt(stddevs**2 + own.var(0) / 2))
 
+    def relative_variance(self, draws: Tree) -> jax.Array:
+        """The variance of the draws' means over that of the targets."""
+        means = self.mean(draws)
+        return means.var(0, ddof=len(means) > 1) / self.variance(draws).mean(0)
+
+    def softened(self, draws: Tree, level: ArrayLike, variance: jax.Array) -> Components:
+        """Each component gains as much, so that a narrow one widens too."""
+        added = (variance * self.variance(draws).mean(0))[..., None]
+        return self.at_level(draws._replace(stddevs=jnp.sqrt(draws.stddevs**2 + added)), level)
+
     def _read(self, outputs: Tree) -> Components:
         if isinstance(outputs, Components):
             return outputs

@@ -119,6 +119,11 @@ class WithNoise(Continuous):
         centre = means.mean(0)
         return Noisy(centre + (means - centre) * 0.5**0.5, jnp.sqrt(noise**2 + means.var(0) / 2))
 
+    def relative_variance(self, draws: Tree) -> jax.Array:
+        """The variance of the centres over that of the noise."""
+        centres, noise = self._read(draws)
+        return centres.var(0, ddof=len(centres) > 1) / jnp.maximum(jnp.mean(noise**2, 0), 1e-30)
+
     def _has_noise_of_examples(self, shape: tuple[int, ...]) -> bool:
         count, outputs = np.size(self.noise), shape[-1] if len(shape) > 1 else 1
         if count not in (1, outputs, shape[0]):
