@@ -19,6 +19,7 @@ from vogn_optax._optimizer.transform import scale_by_vogn, vogn
 from vogn_optax._prediction.calibrate import calibrate
 from vogn_optax._prediction.fitted import Fitted
 from vogn_optax._prediction.predict import predict
+from vogn_optax._prediction.softening import Softening, fit_softening, soften
 from vogn_optax._training.auto import auto_vogn
 from vogn_optax._training.check_loss import check_loss
 from vogn_optax._training.laplace.api import laplace
@@ -32,6 +33,7 @@ __all__ = [
     "Fitted",
     "Gaussian",
     "Moments",
+    "Softening",
     "accumulate",
     "auto_vogn",
     "calibrate",
@@ -40,6 +42,7 @@ __all__ = [
     "elbo",
     "explain",
     "fit",
+    "fit_softening",
     "grad_moments",
     "kl_divergence",
     "laplace",
@@ -56,6 +59,7 @@ __all__ = [
     "prior",
     "sample",
     "scale_by_vogn",
+    "soften",
     "track_posterior",
     "vogn",
     "with_prior",

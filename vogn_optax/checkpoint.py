@@ -196,7 +196,7 @@ def load_settings(path: PathLike) -> dict[str, Any] | None:
 
 def _only_member(stored: dict[str, Any], path: PathLike) -> dict[str, Any]:
     """A fitted model's arrays, as `save_posterior` would store its member."""
-    if "scale" not in stored or len(stored["level"]) > 1 or "scaling" in stored:
+    if "scale" not in stored or len(jax.tree.leaves(stored["scale"])[0]) > 1 or "scaling" in stored:
         raise ValueError(
             f"{path} holds a fitted model that is more than one posterior: it has several members, "
             "or scales its data. Open it with vogn_optax.load, or with its adapter's load."

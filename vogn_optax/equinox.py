@@ -27,13 +27,15 @@ import numpy as np
 import optax
 from jax.sharding import AbstractMesh, Mesh
 from jax.tree_util import Partial
+from jax.typing import ArrayLike
 
 from vogn_optax._curvature.examples import BATCH_AXIS
 from vogn_optax._distributions.likelihood import Likelihood
 from vogn_optax._fit.api import fit_network
+from vogn_optax._fit.options import FitOptions
+from vogn_optax._models.network import Network
 from vogn_optax._optimizer.posterior import posterior
 from vogn_optax._prediction.fitted import Fitted, read_fitted
-from vogn_optax._prediction.members import Network
 from vogn_optax._prediction.predict import predict_once
 from vogn_optax._storage.migrations import unit_axis_shape
 from vogn_optax._training.adapter import Axes, Parts, check_model, holds_key, model_estimator
@@ -158,7 +160,27 @@ def predict(
     return predict_once(key, q, apply_fn(model, state=state, wrt=wrt), inputs, **options)
 
 
-def fit(key: Any, build: Any, data: Any, *, likelihood: Likelihood, **options: Any) -> Fitted:
+def fit(
+    key: Any,
+    build: Any,
+    data: Any,
+    *,
+    likelihood: Likelihood,
+    weights: ArrayLike | None = None,
+    mask: ArrayLike | None = None,
+    validation: Any = None,
+    standardize: bool = True,
+    start: Fitted | None = None,
+    optimizer: Any = None,
+    num_members: int | None = None,
+    num_samples: int | None = None,
+    num_steps: int | None = None,
+    batch_size: int | None = None,
+    data_size: int | None = None,
+    checkpoint: Any = None,
+    mesh: Mesh | None = None,
+    progress: bool = True,
+) -> Fitted:
     """`vogn_optax.fit` for a model of one example. Each member has its own running statistics.
 
     `build(key)` gives the model, or `(model, state)` as `eqx.nn.make_with_state` does. Either in
@@ -175,7 +197,7 @@ def fit(key: Any, build: Any, data: Any, *, likelihood: Likelihood, **options: A
         >>> print(fitted.predict(jnp.array([[-1.0], [1.0]])).round().ravel())
         [0. 1.]
     """
-    return fit_network(key, _network(build), data, likelihood, **options)
+    return fit_network(key, _network(build), data, FitOptions.among(locals()))
 
 
 def load(path: Any, build: Any) -> Fitted:

@@ -27,6 +27,7 @@ from flax.linen.fp8_ops import OVERWRITE_WITH_GRADIENT
 from flax.training import train_state
 from jax.sharding import AbstractMesh, Mesh
 from jax.tree_util import Partial
+from jax.typing import ArrayLike
 
 from vogn_optax._curvature.api import Moments
 from vogn_optax._curvature.batch_loss import as_batch
@@ -34,14 +35,15 @@ from vogn_optax._curvature.examples import BATCH_AXIS
 from vogn_optax._distributions.likelihood import Likelihood
 from vogn_optax._distributions.operations import sample
 from vogn_optax._fit.api import fit_network
+from vogn_optax._fit.options import FitOptions
 from vogn_optax._models.flax_modes import batch_norm_over, beside_statistics, evaluation_mode
 from vogn_optax._models.linen_model import LinenModel
 from vogn_optax._models.model_state import in_dtypes_of
 from vogn_optax._models.modules import mode_keywords
+from vogn_optax._models.network import Network
 from vogn_optax._optimizer.keywords import with_keywords
 from vogn_optax._optimizer.posterior import current_posterior, posterior
 from vogn_optax._prediction.fitted import Fitted, read_fitted
-from vogn_optax._prediction.members import Network
 from vogn_optax._prediction.predict import predict_once
 from vogn_optax._training.adapter import (
     Axes,
@@ -208,7 +210,27 @@ def predict(key: Any, state: TrainState, /, *inputs: Any, q: Any = None, **optio
     return predict_once(key, q, model, inputs, **options)
 
 
-def fit(key: Any, module: Any, data: Any, *, likelihood: Likelihood, **options: Any) -> Fitted:
+def fit(
+    key: Any,
+    module: Any,
+    data: Any,
+    *,
+    likelihood: Likelihood,
+    weights: ArrayLike | None = None,
+    mask: ArrayLike | None = None,
+    validation: Any = None,
+    standardize: bool = True,
+    start: Fitted | None = None,
+    optimizer: Any = None,
+    num_members: int | None = None,
+    num_samples: int | None = None,
+    num_steps: int | None = None,
+    batch_size: int | None = None,
+    data_size: int | None = None,
+    checkpoint: Any = None,
+    mesh: Mesh | None = None,
+    progress: bool = True,
+) -> Fitted:
     """`vogn_optax.fit` for a module. Each member has its own running statistics.
 
     The module is called on a batch of inputs. If its call has a parameter named `train`,
@@ -224,7 +246,7 @@ def fit(key: Any, module: Any, data: Any, *, likelihood: Likelihood, **options: 
         [0. 1.]
     """
     parts = (Partial(fn, module) for fn in (_init_module, _train_module, _evaluate_module))
-    return fit_network(key, Network(*parts), data, likelihood, **options)
+    return fit_network(key, Network(*parts), data, FitOptions.among(locals()))
 
 
 def load(path: Any, module: Any) -> Fitted:

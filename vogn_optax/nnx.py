@@ -22,16 +22,18 @@ import jax.numpy as jnp
 from flax import nnx
 from jax.sharding import AbstractMesh, Mesh
 from jax.tree_util import Partial
+from jax.typing import ArrayLike
 
 from vogn_optax._curvature.api import Moments
 from vogn_optax._curvature.examples import BATCH_AXIS
 from vogn_optax._distributions.likelihood import Likelihood
 from vogn_optax._fit.api import fit_network
+from vogn_optax._fit.options import FitOptions
 from vogn_optax._models.flax_modes import batch_norm_over, beside_statistics, evaluation_mode
 from vogn_optax._models.modules import mode_keywords
+from vogn_optax._models.network import Network
 from vogn_optax._optimizer.posterior import posterior
 from vogn_optax._prediction.fitted import Fitted, read_fitted
-from vogn_optax._prediction.members import Network
 from vogn_optax._prediction.predict import predict_once
 from vogn_optax._training.adapter import Axes, Parts, check_model, holds_key, model_estimator
 from vogn_optax._training.compiled import CompiledStep, jit_around_constants
@@ -166,7 +168,27 @@ def predict(
     return predict_once(key, q, apply_fn(model, wrt=optimizer.wrt), inputs, **options)
 
 
-def fit(key: Any, build: Any, data: Any, *, likelihood: Likelihood, **options: Any) -> Fitted:
+def fit(
+    key: Any,
+    build: Any,
+    data: Any,
+    *,
+    likelihood: Likelihood,
+    weights: ArrayLike | None = None,
+    mask: ArrayLike | None = None,
+    validation: Any = None,
+    standardize: bool = True,
+    start: Fitted | None = None,
+    optimizer: Any = None,
+    num_members: int | None = None,
+    num_samples: int | None = None,
+    num_steps: int | None = None,
+    batch_size: int | None = None,
+    data_size: int | None = None,
+    checkpoint: Any = None,
+    mesh: Mesh | None = None,
+    progress: bool = True,
+) -> Fitted:
     """`vogn_optax.fit` for a module's `nnx.Param`s. Each member has its own running statistics.
 
     `build(rngs)` makes the module from an `nnx.Rngs`. A module in its place is taken as pretrained:
@@ -182,7 +204,7 @@ def fit(key: Any, build: Any, data: Any, *, likelihood: Likelihood, **options: A
         >>> print(fitted.predict(jnp.array([[-1.0], [1.0]])).round().ravel())
         [0. 1.]
     """
-    return fit_network(key, _network(build), data, likelihood, **options)
+    return fit_network(key, _network(build), data, FitOptions.among(locals()))
 
 
 def load(path: Any, build: Any) -> Fitted:

@@ -11,7 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from vogn_optax._jaxpr.closures import retracing_jit, trace_key, with_trace_key
+from vogn_optax._jaxpr.closures import keyed, retracing_jit, trace_key
 from vogn_optax._util.jit_arrays import jit_arrays
 
 X = np.ones(3, np.float32)
@@ -50,11 +50,11 @@ def test_every_change_is_noticed():
     for change, expected in changes:
         change()
         assert np.sum(call(model, X)) == expected
-        assert np.sum(jitted(with_trace_key(model, X), X)) == expected
+        assert np.sum(jitted(keyed(trace_key(model, X), model), X)) == expected
         assert np.sum(jax.vmap(lambda x: call(model, x))(X[None])) == expected
         with no_compiling():
             call(model, X)
-            jitted(with_trace_key(model, X), X)
+            jitted(keyed(trace_key(model, X), model), X)
 
 
 def test_new_values_of_closed_over_arrays_and_new_functions_need_no_compiling():

@@ -31,6 +31,14 @@ class Scaling(NamedTuple):
     shift: Any = None
     unit: Any = None
 
+    @property
+    def changes_units(self) -> bool:
+        """Whether the network's weights are of no use without it."""
+        is_plain = all(
+            (origin == 0).all() and (extent == 1).all() for origin, extent in self.tables.values()
+        )
+        return self.unit is not None or not is_plain
+
     def inputs(self, inputs: Tree) -> Tree:
         """`inputs` as the network sees them."""
         leaves = named(inputs)
@@ -59,9 +67,7 @@ class Scaling(NamedTuple):
             object.__setattr__(likelihood, "ignore", None)
         return likelihood
 
-    def outputs(
-        self, likelihood: Likelihood, outputs: Tree, gain: Any, level: Any
-    ) -> Tree:
+    def outputs(self, likelihood: Likelihood, outputs: Tree, gain: Any, level: Any) -> Tree:
         """The network's `outputs` as the likelihood takes them, for targets less `shift`."""
         outputs = likelihood.at_level(outputs, level)
         if self.unit is None:

@@ -1,4 +1,4 @@
-"""With little data, each member is a Markov chain over the weights and the prior's scales.
+"""For a small network, each member is a Markov chain over the weights and the prior's scales.
 
 It starts at its own draw of the prior and follows underdamped Langevin dynamics, in coordinates
 where the prior is standard normal. Each coordinate's step shrinks with the size of its gradient,
@@ -14,13 +14,14 @@ from jax import lax
 from jax.flatten_util import ravel_pytree
 from tqdm import tqdm
 
-from vogn_optax._distributions.likelihoods import Bernoulli, Categorical
-from vogn_optax._fit.data import Pair, resized
+from vogn_optax._data.examples import Examples
+from vogn_optax._fit.checkpoints import Checkpoints
 from vogn_optax._fit.folds import deal, held_out_width
 from vogn_optax._fit.prior import Prior
-from vogn_optax._fit.problem import Problem
-from vogn_optax._prediction.members import Draws
+from vogn_optax._fit.problem import Problem, capacity
+from vogn_optax._prediction.draws import Draws
 from vogn_optax._util.jit_arrays import jit_arrays
+from vogn_optax._util.trees import take
 
 _STEP, _STEP_OF_FACTORS = 0.12, 0.08
 _FORGETTING = 0.02
@@ -29,6 +30,8 @@ _FORGETTING = 0.02
 _APPROACH, _APPROACH_RATE = 0.35, 0.03
 # The factors start near their medians: a chain that starts with huge ones takes long to return.
 _FIRST_SPREAD = 0.3
+# So many of the rows that a chain leaves out are enough to judge its width.
+_SCORED_ROWS = 512
 
 
 class Dynamics(NamedTuple):
@@ -43,16 +46,11 @@ class Dynamics(NamedTuple):
     first_weight: float = 1.0
 
 
-def capacity(size: int) -> int:
-    """The length to which `size` examples are padded, so that one program serves many sizes."""
-    return max(1 << (size - 1).bit_length(), 16)
-
-
 def run_chains(
     key: jax.Array,
     problem: Problem,
     prior: Prior,
-    pair: Pair,
+    examples: Examples,
     *,
     num_members: int,
     num_kept: int,
@@ -60,43 +58,54 @@ def run_chains(
     batch_size: int,
     dynamics: Dynamics,
     chains: dict[str, Any] | None,
+    checkpoints: Checkpoints,
     progress: bool,
-) -> tuple[Draws, dict[str, Any]]:
-    """`num_kept` draws from the second half of each chain, and where the chains end."""
-    size = len(pair[1])
+) -> tuple[Draws, jax.Array | None, dict[str, Any]]:
+    """`num_kept` draws from the second half of each chain, a classifier's width, and the chains."""
+    size, has_classes = examples.size, problem.likelihood.has_classes
     order = np.random.default_rng(0).permutation(size)
-    data = jax.device_put(resized(jax.tree.map(lambda x: x[order], pair), capacity(size)))
-    has_classes = isinstance(problem.likelihood, Categorical | Bernoulli)
+    data = jax.device_put(take(examples, order).resized(capacity(size)))
     folds = deal(size if has_classes else 0, capacity(size), num_members)
     folds = np.where(folds < 0, -1, order.argsort()[folds]).astype(np.int32)
     batch_size, length = min(batch_size, capacity(size)), -(-num_steps // (2 * num_kept))
-    chains = _start(key, problem, prior, data, num_members, chains)
-    kept, failures, total = [], [], 2 * num_kept * length
-    with tqdm(total=total, desc="fit", unit="step", disable=not progress) as bar:
-        for first in range(0, total, length):
+    chains, total = _start(key, problem, prior, data, num_members, chains), 2 * num_kept * length
+    run = chains, np.zeros((num_kept, *chains["position"].shape), chains["position"].dtype)
+
+    def first_network(run: Any) -> tuple[Any, ...]:
+        draws = _as_draws(
+            problem._replace(mesh=None), prior, data, np.asarray(run[0]["position"])[None]
+        )
+        return take((draws.params, None, draws.gain, draws.level), 0)
+
+    settings = {"method": "chains", "num_steps": total, "num_members": num_members}
+    done, (chains, kept) = checkpoints.resume(problem, run, first_network, **settings)
+    kept, failures = np.array(kept), 0.0
+    with tqdm(total=total, initial=done, desc="fit", unit="step", disable=not progress) as bar:
+        for first in range(done, total, length):
             span = np.array([first, first + length, total, size], np.int32)
             chains, failed = _advance(
                 key, problem, prior, data, folds, batch_size, dynamics, span, chains
             )
-            kept.append(chains["position"])
-            failures.append(np.mean(jax.device_get(failed)) / length)
+            position, failed = jax.device_get((chains["position"], failed))
+            if 2 * first >= total:
+                kept[first // length - num_kept], failures = position, failures + failed.mean()
+            if failures > 0.01 * total / 2:
+                raise ValueError(
+                    "The gradient was often NaN or infinite. Check that the model's outputs are "
+                    "finite for any weights, and suit the likelihood: logits, log rates, or a "
+                    "noise above 0."
+                )
+            checkpoints.keep(first + length, first, total, (chains, kept))
             bar.update(length)
-    if np.mean(failures[num_kept:]) > 0.01:
-        raise ValueError(
-            "The gradient was often NaN or infinite. Check that the model's outputs are finite for "
-            "any weights, and suit the likelihood: logits, log rates, or a noise above 0."
-        )
-    draws = _as_draws(problem, prior, data, kept[num_kept:])
-    if problem.mesh is not None:
-        draws, chains = jax.tree.map(jnp.asarray, jax.device_get((draws, chains)))
-    if has_classes:
-        draws = draws._replace(width=held_out_width(problem, draws, data, folds))
-    return draws, chains
+    problem, chains = problem._replace(mesh=None), jax.device_put(jax.device_get(chains))
+    draws = _as_draws(problem, prior, data, kept)
+    width = held_out_width(problem, draws, data, folds[:, :_SCORED_ROWS]) if has_classes else None
+    return draws, width, chains
 
 
-def layout(problem: Problem, prior: Prior, data: Pair) -> tuple[jax.Array, Any]:
+def layout(problem: Problem, prior: Prior, data: Examples) -> tuple[jax.Array, Any]:
     """For each coordinate of a chain whether it is a weight, and the function that names them."""
-    x, y = data
+    x, y = data.inputs, data.targets
     zeros = prior.shapes(problem.likelihood, x, y.shape[-1] if y.ndim > 1 else 1)
     flat, unravel = ravel_pytree(zeros)
     return jnp.arange(len(flat)) >= len(ravel_pytree(zeros["factors"])[0]), unravel
@@ -104,7 +113,7 @@ def layout(problem: Problem, prior: Prior, data: Pair) -> tuple[jax.Array, Any]:
 
 @jit_arrays
 def _start(
-    key: jax.Array, problem: Problem, prior: Prior, data: Pair, count: int, chains: Any
+    key: jax.Array, problem: Problem, prior: Prior, data: Examples, count: int, chains: Any
 ) -> Any:
     is_weight, _ = layout(problem, prior, data)
     if chains is not None:
@@ -123,7 +132,7 @@ def _advance(
     key: jax.Array,
     problem: Problem,
     prior: Prior,
-    data: Pair,
+    data: Examples,
     folds: jax.Array,
     batch_size: int,
     dynamics: Dynamics,
@@ -136,17 +145,17 @@ def _advance(
         (problem, prior, data, (first, last, total, size)), (key, chain, fold) = whole, own
         is_weight, unravel = layout(problem, prior, data)
         # The rest stand in for the fold, so that the posterior keeps its width.
-        is_seen = ~jnp.isin(jnp.arange(len(data[1])), fold)
+        is_seen = jnp.ones(data.size + 1).at[fold].set(0)[:-1]
         shares = is_seen * size / (size - jnp.sum(fold >= 0))
 
         def loss_fn(position: jax.Array, index: jax.Array) -> Any:
             places = jnp.arange(batch_size)
             rows = ((index % size) * batch_size + places) % size
-            x, y = jax.tree.map(lambda leaf: leaf[rows], data)
+            batch = take(data, rows)
             params, gain, level = prior.network(problem.likelihood, unravel(position))
-            outputs = problem.network.evaluate(params, None, problem.scaling.inputs(x))
+            outputs = problem.network.evaluate(params, None, batch.inputs)
             counts = jnp.where(size < batch_size, places < size, size / batch_size)
-            return (counts * shares[rows]) @ problem.losses(outputs, y, gain, level)
+            return (counts * shares[rows]) @ problem.losses(outputs, batch, gain, level)
 
         def step(index: jax.Array, carry: Any) -> Any:
             chain, failed = carry
@@ -180,9 +189,9 @@ def _signs(key: jax.Array, count: int) -> jax.Array:
 
 
 @jit_arrays
-def _as_draws(problem: Problem, prior: Prior, data: Pair, kept: Any) -> Draws:
+def _as_draws(problem: Problem, prior: Prior, data: Examples, kept: Any) -> Draws:
     _, unravel = layout(problem, prior, data)
     params, gain, level = jax.vmap(lambda z: prior.network(problem.likelihood, unravel(z)))(
-        jnp.concatenate(kept)
+        lax.collapse(kept, 0, 2)
     )
     return Draws(params, jnp.arange(len(gain)), gain, level, None)

@@ -8,10 +8,12 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from vogn_optax._fit.data import Pair
+from vogn_optax._data.examples import Examples
 from vogn_optax._fit.problem import Problem
-from vogn_optax._prediction.members import Draws, narrowed, outputs_of, take
+from vogn_optax._prediction.draws import Draws, outputs_of
+from vogn_optax._prediction.softening import Softening, soften
 from vogn_optax._util.jit_arrays import jit_arrays
+from vogn_optax._util.trees import take
 
 # With fewer examples no gain would be clear, and with fewer members a fold would be missed.
 _LEAST_EXAMPLES, _LEAST_MEMBERS = 64, 4
@@ -31,17 +33,19 @@ def deal(size: int, length: int, members: int) -> np.ndarray:
 
 
 @jit_arrays
-def held_out_width(problem: Problem, draws: Draws, data: Pair, folds: jax.Array) -> jax.Array:
+def held_out_width(problem: Problem, draws: Draws, data: Examples, folds: jax.Array) -> jax.Array:
     """The width whose gain on the folds is clearest of its error. Members take turns in `draws`."""
     likelihood, widths = problem.likelihood, jnp.asarray(_WIDTHS)
 
     def gains(own: tuple[jax.Array, jax.Array]) -> jax.Array:
-        (x, y), chain = take(data, own[0]), draws.take(own[1])
+        (x, y, mask, weights), chain = take(data, own[0]), draws.take(own[1])
         logits = outputs_of(problem.network.evaluate, likelihood, problem.scaling, chain, x)
 
         def score(width: jax.Array) -> jax.Array:
-            each = jax.vmap(likelihood.log_prob, (0, None))(narrowed(logits, width), y)
-            return jax.nn.logsumexp(each, 0).reshape(len(y), -1).sum(1)
+            each = jax.vmap(likelihood.log_prob, (0, None, None))(
+                soften(logits, Softening(width=width), likelihood), y, mask
+            )
+            return weights * jax.nn.logsumexp(each, 0).reshape(len(y), -1).sum(1)
 
         scores = jax.lax.map(score, widths)
         return jnp.where(own[0] >= 0, scores - scores[0], 0)

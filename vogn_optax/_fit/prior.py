@@ -8,8 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from vogn_optax._distributions.likelihood import Likelihood
-from vogn_optax._distributions.likelihoods import Bernoulli, Categorical, Normal
-from vogn_optax._prediction.members import Network, Scaling
+from vogn_optax._models.network import Network
 from vogn_optax._util.jit_arrays import jit_arrays
 from vogn_optax._util.trees import Tree, unflatten_like, widen
 
@@ -19,8 +18,6 @@ _BIAS, _GIVEN = 0.5, 0.3
 # The stddevs of the logarithms of: factors on all leaves, on each leaf, and on each input.
 _SHARED, _LEAF = 0.3, 0.5
 _INPUT = {True: 1.0, False: 0.3}
-# The medians and the stddevs of the logarithms of a temperature, a gain and a noise.
-_TEMPERATURE, _GAIN, _NOISE = (0.37, 1.5), (1.0, 1.0), (0.2, 2.0)
 
 
 class Prior(NamedTuple):
@@ -39,7 +36,7 @@ class Prior(NamedTuple):
     def shapes(self, likelihood: Likelihood, x: Tree, outputs: int) -> dict[str, Any]:
         """Zeros in the shape of those numbers. `x` is a batch, and `outputs` its last axis."""
         leaves = jax.tree.leaves(self.centre)
-        has_noise = isinstance(likelihood, Normal) and likelihood.noise is None
+        has_noise = likelihood.is_continuous and likelihood.fits_noise
         return {
             "factors": {
                 "gain": jnp.zeros(()),
@@ -53,7 +50,7 @@ class Prior(NamedTuple):
 
     def offsets(self, likelihood: Likelihood, numbers: dict[str, Any]) -> list[jax.Array]:
         """How far each leaf lies from its centre."""
-        factors, spread = numbers["factors"], _INPUT[isinstance(likelihood, Normal)]
+        factors, spread = numbers["factors"], _INPUT[not likelihood.has_classes]
         logs = _SHARED * factors["shared"] + _LEAF * factors["leaves"]
         parts = zip(self.stddev, logs, factors["inputs"], numbers["weights"], strict=True)
         return [
@@ -65,23 +62,16 @@ class Prior(NamedTuple):
         """The weights, the gain and the level."""
         pairs = zip(jax.tree.leaves(self.centre), self.offsets(likelihood, numbers), strict=True)
         params = unflatten_like(self.centre, [(c + offset).astype(c.dtype) for c, offset in pairs])
-        gain = level = 1.0, 0.0
-        if isinstance(likelihood, Normal):
-            gain, level = _GAIN, _NOISE if likelihood.noise is None else level
-        elif isinstance(likelihood, Categorical | Bernoulli):
-            level = _TEMPERATURE
-        return (
-            params,
-            gain[0] * jnp.exp(gain[1] * numbers["factors"]["gain"]),
-            level[0] * jnp.exp(level[1] * numbers["factors"]["level"]),
-        )
+        factors = numbers["factors"]
+        gain = jnp.exp(factors["gain"] * likelihood.is_continuous)
+        return params, gain, likelihood.level_from_normal(factors["level"])
 
 
 @jit_arrays
-def read_prior(network: Network, scaling: Scaling, x: Tree) -> Prior:
+def read_prior(network: Network, x: Tree) -> Prior:
     """Compares a few initialisations. A leaf that is the same in all is centred on its value."""
     keys = jax.random.split(jax.random.key(0), _PROBES)
-    stacked = jax.lax.map(lambda key: network.init(key, scaling.inputs(x))[0], keys)
+    stacked = jax.lax.map(lambda key: network.init(key, x)[0], keys)
     centres, stddevs, is_random = [], [], jnp.array(True)
     for leaf in jax.tree.leaves(stacked):
         values, shape = widen(leaf), leaf.shape[1:]

@@ -12,13 +12,13 @@ import jax.numpy as jnp
 import numpy as np
 from jax.flatten_util import ravel_pytree
 
-from vogn_optax._fit.chains import capacity, layout
-from vogn_optax._fit.data import Pair, resized
+from vogn_optax._data.examples import Examples
+from vogn_optax._fit.chains import layout
 from vogn_optax._fit.prior import Prior
-from vogn_optax._fit.problem import Problem
-from vogn_optax._prediction.members import Draws, take
+from vogn_optax._fit.problem import Problem, capacity
+from vogn_optax._prediction.draws import Draws
 from vogn_optax._util.jit_arrays import jit_arrays
-from vogn_optax._util.trees import unflatten_like
+from vogn_optax._util.trees import take, unflatten_like
 
 # The noise over the signal's stddev under the prior. Below these, float32 would be the noise.
 _RATIOS = np.geomspace(1e-5, 10, 64)
@@ -27,11 +27,11 @@ _TRUST = 0.4
 
 
 def tangent_draws(
-    key: jax.Array, problem: Problem, prior: Prior, pair: Pair, chains: Any, count: int
+    key: jax.Array, problem: Problem, prior: Prior, examples: Examples, chains: Any, count: int
 ) -> Draws:
     """`count` draws. Members, and noise levels within each, get shares by their evidence."""
-    size = len(pair[1])
-    data = resized(pair, capacity(size))
+    size = examples.size
+    data = examples.resized(capacity(size))
     problem = problem._replace(mesh=None)
     return _solve(key, problem, prior, data, np.int32(size), chains["position"], count)
 
@@ -41,17 +41,19 @@ def _solve(
     key: jax.Array,
     problem: Problem,
     prior: Prior,
-    data: Pair,
+    data: Examples,
     size: jax.Array,
     positions: jax.Array,
     count: int,
 ) -> Draws:
     likelihood: Any = problem.likelihood
     _, unravel = layout(problem, prior, data)
-    x, y = problem.scaling.inputs(data[0]), jnp.ravel(data[1])
+    x, y = data.inputs, jnp.ravel(data.targets)
     unit = problem.scaling.unit.reshape(())
-    is_real = (jnp.arange(len(y)) < size) & likelihood.counted(jnp.zeros(len(y)), y)
-    y, size = jnp.where(is_real, (y - problem.scaling.shift.reshape(())) / unit, 0), is_real.sum()
+    is_real = (jnp.arange(len(y)) < size) & jnp.ravel(data.mask)
+    # A weight of w is a noise that is √w times smaller.
+    roots = jnp.sqrt(data.weights * is_real)
+    y, size = jnp.where(is_real, roots * y / unit, 0), is_real.sum()
     ratios = jnp.asarray(_RATIOS, y.dtype)
     stated = None if likelihood.noise is None else np.ravel(likelihood.noise)[0] / unit
 
@@ -67,7 +69,7 @@ def _solve(
 
             return ravel_pytree(jax.grad(mean)(params))[0]
 
-        features = jax.vmap(feature)(x) * stddev * is_real[:, None]
+        features = jax.vmap(feature)(x) * stddev * roots[:, None]
         norm = jnp.sqrt(jnp.sum(features**2) / size) + 1e-30
         # The Gram matrix would square the condition number.
         right, values, left = jnp.linalg.svd(features.T / norm, full_matrices=False)

@@ -1,125 +1,166 @@
-"""With much data, each member is a Gaussian that an optimizer trains and `calibrate` adjusts."""
+"""How a large network is fitted: an optimizer trains Gaussians, and `calibrate` adjusts them."""
 
 import itertools
+import math
 from collections.abc import Iterator
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-import optax
 from jax.tree_util import Partial
 from tqdm import tqdm
 
-from vogn_optax._distributions.likelihoods import Normal
-from vogn_optax._fit.data import Pair, resized
-from vogn_optax._fit.problem import Problem
+from vogn_optax._data.examples import Examples, shuffled_batches, unweighted
+from vogn_optax._fit.checkpoints import Checkpoints
+from vogn_optax._fit.options import FitOptions
+from vogn_optax._fit.problem import Outline, Problem, capacity
 from vogn_optax._optimizer.auto import auto_vogn
+from vogn_optax._optimizer.keywords import with_keywords
 from vogn_optax._optimizer.posterior import posterior
+from vogn_optax._optimizer.tree import states_in
 from vogn_optax._prediction.calibrate import calibrate
-from vogn_optax._prediction.members import Draws, draws_from, outputs_of, stack, take
+from vogn_optax._prediction.draws import stack
 from vogn_optax._training.adapter import Parts, model_estimator
 from vogn_optax._training.estimator import Options
 from vogn_optax._training.step import optax_update, take_step
+from vogn_optax._training.tracking import track_posterior
 from vogn_optax._util.jit_arrays import jit_arrays
-from vogn_optax._util.trees import Tree
+from vogn_optax._util.trees import Tree, take
 
 # A regression's noise follows the residuals at this rate, from a first value to a least one.
 _NOISE_RATE, _FIRST_NOISE, _LEAST_NOISE = 0.02, 0.5, 1e-3
-_CHECKPOINTS, _VALIDATION_BATCH = 20, 256
-_ENSEMBLE_FACTORS = np.geomspace(0.5, 2, 29)
+_VALIDATION_BATCH, _CALIBRATION_DRAWS = 256, 16
+# An ensemble's members, the most weights that each may have, and the examples that one needs.
+_ENSEMBLE, _ENSEMBLE_WEIGHTS, _ENSEMBLE_EXAMPLES = 4, 10**7, 2048
 
 
-def train_members(
+def train_network(
     key: jax.Array,
     problem: Problem,
-    batches: Iterator[Pair],
-    *,
-    optimizer: optax.GradientTransformation | None,
-    data_size: int,
-    num_steps: int,
-    num_members: int,
-    start: tuple[Tree, Tree] | None,
-    checkpoint: Any,
-    settings: dict[str, Any],
-    progress: bool,
+    model: Outline,
+    data: Examples | Iterator[Examples],
+    options: FitOptions,
+    checkpoints: Checkpoints,
 ) -> tuple[Any, Tree, jax.Array]:
-    """The members' posteriors, states and levels, each stacked."""
-    first, sizes = next(batches), np.array([data_size, num_steps], np.float32)
+    """The members' posteriors, states and levels, each stacked. `data` is in its own units."""
+    size = data.size if isinstance(data, Examples) else options.data_size or 0
+    if isinstance(data, Examples):
+        batch_size = options.batch_size or min(max(capacity(size) // 32, 32), 128, capacity(size))
+        data = shuffled_batches(data, batch_size, np.asarray(jax.random.key_data(key)))
+    first, start = next(data), options.start
+    means = (start._posteriors.mean, start._draws.state) if start and start._posteriors else None
+    epochs = 20 * (55_000 / size) ** 0.25 / (2 if means else 1)
+    steps = options.num_steps or max(math.ceil(epochs * size / first.size), 300)
+    members = options.num_members or _num_members(problem, model, size, checkpoints.is_format_3)
+    tx, sizes = _optimizer(options.optimizer, model, size, steps), np.array([size, steps], "f")
     shares = 1 if problem.mesh is None else problem.mesh.size
-    batch_size = -(-len(first[1]) // shares) * shares
-    run = _start(key, problem, optimizer, sizes, resized(first, 1), num_members, start)
-    done, losses = 0, list[Any]()
-    if checkpoint is not None:
-        from vogn_optax._storage.fitted import keep_run, resume_run
 
-        done, run = resume_run(checkpoint, run, settings)
-    batches = itertools.islice(itertools.chain([first], batches), done, num_steps)
-    with tqdm(total=num_steps, initial=done, desc="fit", unit="step", disable=not progress) as bar:
+    def prepared(batch: Examples) -> Examples:
+        rows = -(-max(batch.size, first.size) // shares) * shares
+        batch = batch if rows == batch.size else batch.resized(rows)
+        return problem.scaling.examples(options.likelihood, batch)
+
+    run = _start(key, problem, tx, sizes, prepared(first).resized(1), members, means)
+    settings = {"method": "training", "data_size": size, "num_steps": steps}
+    done, run = checkpoints.resume(problem, run, _first_network, first, **settings)
+    batches, losses = itertools.islice(itertools.chain([first], data), done, steps), list[Any]()
+    with tqdm(
+        total=steps, initial=done, desc="fit", unit="step", disable=not options.progress
+    ) as bar:
         for batch in batches:
-            if len(batch[1]) < batch_size or len(batch[1]) % shares:
-                batch = resized(batch, max(batch_size, -(-len(batch[1]) // shares) * shares))
-            run, loss = _step(key, np.int32(done), problem, optimizer, sizes, run, batch)
+            run, loss = _step(key, np.int32(done), problem, tx, sizes, run, prepared(batch))
             # One step in flight keeps the devices busy; more can deadlock CPU collectives.
             losses = [*jax.device_get(losses[-1:]), loss]
             done += 1
             if done % 50 == 0:
                 bar.set_postfix(loss=f"{losses[0]:.3g}", refresh=False)
             bar.update()
-            if checkpoint is not None and done * _CHECKPOINTS % num_steps < _CHECKPOINTS:
-                keep_run(checkpoint, done, run, settings)
-    if done < num_steps:
+            checkpoints.keep(done, done - 1, steps, run)
+    if done < steps:
         raise ValueError(
-            f"The batches ended after {done} of {num_steps} steps. Pass num_steps={done}, or data "
+            f"The batches ended after {done} of {steps} steps. Pass num_steps={done}, or data "
             "that can be read again, such as a list or a DataLoader, or drop data_size."
         )
     params, opt_state, (state, variance) = jax.device_get(run)
-    qs = [posterior(*take((opt_state, params), i)) for i in range(num_members)]
+    qs = [posterior(*take((opt_state, params), i)) for i in range(members)]
     return stack(qs), jax.tree.map(jnp.asarray, state), jnp.sqrt(variance)
 
 
 def calibrated(
-    key: jax.Array, problem: Problem, source: tuple[Any, ...], validation: Pair, count: int
+    key: jax.Array, problem: Problem, members: tuple[Any, ...], validation: Examples
 ) -> tuple[Any, Tree, jax.Array]:
-    """Each member with its own width and level, and then one factor on all the levels."""
-    (qs, state, levels), found = source, []
+    """Each of the stacked `members` with its own width and level."""
+    (qs, state, levels), (x, y, mask, _), found = members, unweighted(validation), []
     for i, level in enumerate(levels):
-        apply_fn = Partial(_evaluate, problem._replace(mesh=None), take(state, i), level)
         found.append(
             calibrate(
                 key,
                 take(qs, i),
-                apply_fn,
-                *validation,
-                likelihood=_of_outputs(problem),
-                num_samples=max(count // len(levels), 2),
+                Partial(_evaluate, problem._replace(mesh=None), take(state, i), level),
+                x,
+                y,
+                likelihood=problem.likelihood,
+                num_samples=max(_CALIBRATION_DRAWS // len(levels), 2),
                 batch_size=_VALIDATION_BATCH,
+                mask=mask,
             )
         )
-    qs = stack([q for q, _ in found])
-    levels = jax.vmap(jnp.multiply)(levels, jnp.array([factor for _, factor in found]))
-    if len(levels) > 1:
-        # Members that are calibrated one by one are too unsure together.
-        draws, scores = draws_from(key, qs, state, levels, count), 0
-        for first in range(0, len(validation[1]), _VALIDATION_BATCH):
-            rows = slice(first, first + _VALIDATION_BATCH)
-            scores += _scores(problem._replace(mesh=None), draws, take(validation, rows))
-        levels *= _ENSEMBLE_FACTORS[np.argmax(scores - abs(np.log(_ENSEMBLE_FACTORS)))]
-    return qs, state, levels
+    factors = jnp.array([factor for _, factor in found])
+    return stack([q for q, _ in found]), state, jax.vmap(jnp.multiply)(levels, factors)
+
+
+def _num_members(problem: Problem, model: Outline, size: int, is_format_3: bool) -> int:
+    """A regression's doubt away from its data lies in how its members differ, at any size."""
+    doublings = max(capacity(size) // _ENSEMBLE_EXAMPLES, 1).bit_length() - 1
+    if model.size >= _ENSEMBLE_WEIGHTS or (is_format_3 and doublings):
+        return 1
+    # A classifier gives up one member each time its data double, which makes up for the loss.
+    return max(_ENSEMBLE - doublings, 1) if problem.likelihood.has_classes else _ENSEMBLE
+
+
+def _optimizer(given: Any, model: Outline, size: int, steps: int) -> Any:
+    """None stands for `auto_vogn`, which is then built inside the step, for sizes of any value."""
+    if given is None:
+        return None
+    tx = given(size, steps) if callable(given) else given
+    try:
+        if states_in(jax.eval_shape(tx.init, model.params)):
+            return tx
+        update = with_keywords(tx).update
+        jax.eval_shape(lambda p: update(p, tx.init(p), p, value=0.0), model.params)
+    except (TypeError, AttributeError) as error:
+        raise ValueError(
+            "fit gives its optimizer a gradient, the parameters and the loss, and this one needs "
+            "something else, as lbfgs and lookahead do. Choose another, or train in a loop of your "
+            "own and call laplace."
+        ) from error
+    return track_posterior(tx, size)
+
+
+def _first_network(run: Tree) -> tuple[Any, ...]:
+    params, (state, variance) = take(jax.device_get((run[0], run[2])), 0)
+    return params, state, 1.0, np.sqrt(variance)
 
 
 @jit_arrays
 def _start(
-    key: jax.Array, problem: Problem, tx: Any, sizes: Any, pair: Pair, count: int, start: Any
+    key: jax.Array, problem: Problem, tx: Any, sizes: Any, batch: Examples, count: int, start: Any
 ) -> Any:
     def one(index: jax.Array) -> Any:
-        x = problem.scaling.inputs(pair[0])
-        params, state = problem.network.init(jax.random.fold_in(key, index), x)
+        params, state = problem.network.init(jax.random.fold_in(key, index), batch.inputs)
         if start is not None:
-            params, state = take(start, index % len(jax.tree.leaves(start)[0]))
+            given = take(start, index % len(jax.tree.leaves(start)[0]))
+            if list(map(jnp.shape, jax.tree.leaves(given[0]))) != list(
+                map(jnp.shape, jax.tree.leaves(params))
+            ):
+                raise ValueError(
+                    "start is a fit of another model. Pass the same one, or drop start."
+                )
+            params, state = given
         variance = jnp.ones(())
-        if _fits_noise(problem):
-            variance = jnp.full(pair[1].shape[1:][-1:], _FIRST_NOISE**2, variance.dtype)
+        if problem.likelihood.fits_noise and problem.likelihood.is_continuous:
+            variance = jnp.full(batch.targets.shape[1:][-1:], _FIRST_NOISE**2, variance.dtype)
         return params, (tx or auto_vogn(*sizes)).init(params), (state, variance)
 
     return jax.lax.map(one, jnp.arange(count))
@@ -127,24 +168,18 @@ def _start(
 
 @jit_arrays
 def _step(
-    key: jax.Array, index: Any, problem: Problem, tx: Any, sizes: Any, run: Any, batch: Pair
+    key: jax.Array, index: Any, problem: Problem, tx: Any, sizes: Any, run: Any, batch: Examples
 ) -> Any:
     count = len(run[2][1])
     # Members take a device each if they can, and otherwise every one splits its batch.
     splits_batch = problem.mesh is not None and count % problem.mesh.size > 0
-    estimator = model_estimator(
-        Options(mesh=problem.mesh if splits_batch else None),
-        has_aux=False,
-        batched_aux=False,
-        sync_batch_norm=True,
-    )
+    options = Options(mesh=problem.mesh if splits_batch else None)
+    estimator = model_estimator(options, has_aux=False, batched_aux=False, sync_batch_norm=True)
 
     def one(whole: Any, own: Any) -> Any:
         (problem, sizes, batch), (key, (params, opt_state, state)) = whole, own
-        parts, update = (
-            Parts(_loss, params, state, problem, has_key=False),
-            optax_update(params, opt_state),
-        )
+        parts = Parts(_loss, params, state, problem, has_key=False)
+        update = optax_update(params, opt_state)
         (params, opt_state), m = take_step(
             estimator, tx or auto_vogn(*sizes), update, key, params, opt_state, batch, parts
         )
@@ -160,43 +195,19 @@ def _step(
     return run, losses.mean()
 
 
-def _loss(parts: Parts, batch: Pair, key: jax.Array, axes: Any) -> tuple[jax.Array, Tree]:
-    problem, (state, variance), (x, y) = parts.constants, parts.state, batch
-    outputs, state = problem.network.train(
-        parts.params, state, problem.scaling.inputs(x), key, axes
-    )
-    level = jnp.sqrt(variance)
-    if _fits_noise(problem):
-        means, noise = scaled = problem.scaling.outputs(problem.likelihood, outputs, 1, level)
-        errors = jnp.where(problem.likelihood.counted(scaled, y), ((y - means) / noise) ** 2, 1)
-        ratio = errors.reshape(-1, *variance.shape).mean(0)
-        variance = jnp.maximum(variance * (1 + _NOISE_RATE * (ratio - 1)), _LEAST_NOISE**2)
-    return problem.losses(outputs, y, 1, level).mean(), (state, variance)
-
-
-def _fits_noise(problem: Problem) -> bool:
-    return isinstance(problem.likelihood, Normal) and problem.likelihood.noise is None
-
-
-def _of_outputs(problem: Problem) -> Any:
-    """The likelihood of scaled outputs, which hold any stated noise."""
-    is_normal = isinstance(problem.likelihood, Normal)
-    return Normal(ignore=problem.likelihood.ignore) if is_normal else problem.likelihood
+def _loss(parts: Parts, batch: Examples, key: jax.Array, axes: Any) -> tuple[jax.Array, Tree]:
+    problem, (state, variance) = parts.constants, parts.state
+    outputs, state = problem.network.train(parts.params, state, batch.inputs, key, axes)
+    likelihood, level = problem.likelihood, jnp.sqrt(variance)
+    if likelihood.fits_noise:
+        scaled = problem.scaling.outputs(likelihood, jax.lax.stop_gradient(outputs), 1, level)
+        scores = likelihood.level_score(scaled, batch.targets, batch.mask)
+        slope = (scores.T * batch.weights).T.reshape(-1, *variance.shape).mean(0)
+        least = _LEAST_NOISE if likelihood.is_continuous else likelihood.level_range()[0]
+        variance = jnp.maximum(variance * (1 + _NOISE_RATE * slope), least**2)
+    return problem.losses(outputs, batch, 1, level).mean(), (state, variance)
 
 
 def _evaluate(problem: Problem, state: Tree, level: Any, params: Tree, x: Tree) -> Tree:
-    outputs = problem.network.evaluate(params, state, problem.scaling.inputs(x))
+    outputs = problem.network.evaluate(params, state, x)
     return problem.scaling.outputs(problem.likelihood, outputs, 1, level)
-
-
-@jit_arrays
-def _scores(problem: Problem, draws: Draws, pair: Pair) -> jax.Array:
-    """The mixture's log-likelihood under each of the factors."""
-    likelihood = problem.likelihood
-    outputs = outputs_of(problem.network.evaluate, likelihood, problem.scaling, draws, pair[0])
-
-    def score(factor: jax.Array) -> jax.Array:
-        each = jax.vmap(lambda o: likelihood.log_prob(likelihood.at_level(o, factor), pair[1]))
-        return jax.nn.logsumexp(each(outputs), 0).sum()
-
-    return jax.lax.map(score, jnp.asarray(_ENSEMBLE_FACTORS))

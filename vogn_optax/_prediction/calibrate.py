@@ -1,7 +1,5 @@
 """Fits a posterior's width, and a temperature or a noise level, on validation data."""
 
-from vogn_optax._distributions.likelihoods import NormalMixture
-import math
 import warnings
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -17,8 +15,7 @@ from vogn_optax._distributions.likelihood import Likelihood, check_likelihood
 from vogn_optax._distributions.likelihoods import (
     NOT_LOGITS,
     Categorical,
-    Normal,
-    Poisson,
+    NormalMixture,
     is_pair,
     sums_to_one,
 )

@@ -18,7 +18,14 @@ from vogn_optax._distributions.protocol import Distribution
 from vogn_optax._jaxpr.closures import keyed, trace_key
 from vogn_optax._jaxpr.walk import multiply_adds
 from vogn_optax._prediction.chunks import chunk_size, in_chunks
-from vogn_optax._prediction.draws import Draws, draws_from, outputs_of, plain_evaluate, stack, unstack
+from vogn_optax._prediction.draws import (
+    Draws,
+    draws_from,
+    outputs_of,
+    plain_evaluate,
+    stack,
+    unstack,
+)
 from vogn_optax._prediction.fingerprint import probe_like
 from vogn_optax._prediction.predict_loops import members
 from vogn_optax._prediction.softening import Softening, fit_softening, soften
@@ -163,7 +170,9 @@ class Fitted:
         check_count("num_samples", num_samples, 1)
         # A classifier's softening needs all the draws, and a regression's leaves the means alone.
         needs_all = self._softening is not None and self.likelihood.has_classes
-        draws, rows = _choose(typed_key(key), None if needs_all else self._draws, len(self._draws.member), num_samples)
+        draws, rows = _choose(
+            typed_key(key), None if needs_all else self._draws, len(self._draws.member), num_samples
+        )
         chosen = self if needs_all else dataclasses.replace(self, _draws=draws, _softening=None)
         return chosen._run(_means, inputs, rows, axis=1)
 
@@ -206,7 +215,9 @@ class Fitted:
         return next(map(len, jax.tree.leaves(self._posteriors)), 0)
 
     def _run(self, fn: Any, inputs: Any, option: Any = None, axis: int = 0) -> Any:
-        return self._map(fn, self._scaling.inputs(read_batch(inputs, self._columns)), option, axis=axis)
+        return self._map(
+            fn, self._scaling.inputs(read_batch(inputs, self._columns)), option, axis=axis
+        )
 
     def _map(self, fn: Any, x: Tree, option: Any, labels: Any = None, axis: int = 0) -> Any:
         _, trace, work = self._trace(x)
@@ -227,14 +238,11 @@ class Fitted:
 
 def _flatten(fitted: Fitted) -> tuple[Any, Any]:
     fields = [getattr(fitted, field.name) for field in dataclasses.fields(fitted)[:-1]]
-    # The function is static, and the traces tell one whose closure has changed from another.
-    traces = frozenset(trace for _, trace, _ in list(fitted._traces.values())[:1])
-    leaves, structure = split_arrays(tuple(fields))
-    return leaves, (structure, traces)
+    return split_arrays(tuple(fields))
 
 
 jax.tree_util.register_pytree_node(
-    Fitted, _flatten, lambda static, leaves: Fitted(*join_arrays(leaves, static[0]))
+    Fitted, _flatten, lambda static, leaves: Fitted(*join_arrays(leaves, static))
 )
 
 
@@ -278,7 +286,9 @@ def _compiled(fn: Any, model: Any, softening: Softening | None, option: Any, dat
     # A large shift would round the draws' differences away, so it comes last, or not at all.
     outputs = outputs_of(*model, x)
     if softening is not None:
-        outputs = soften(outputs, softening._replace(gain=0) if fn is _novelty else softening, likelihood)
+        outputs = soften(
+            outputs, softening._replace(gain=0) if fn is _novelty else softening, likelihood
+        )
     return fn(likelihood, scaling, outputs, option if labels is None else labels)
 
 

@@ -7,11 +7,6 @@ import jax.numpy as jnp
 
 from vogn_optax._distributions.likelihood import Likelihood
 from vogn_optax._distributions.likelihoods import (
-    NOT_LOGITS,
-    Bernoulli,
-    Categorical,
-    Normal,
-    Poisson,
     is_pair,
 )
 from vogn_optax._distributions.rounding import Draw, is_half
@@ -66,7 +61,10 @@ def _expanded(fn: Callable[[Tree], Tree], draw: Draw, likelihood: Likelihood | N
     )
     if not is_pair(outputs):
         return moved
-    is_noise = (likelihood and likelihood.is_continuous) or ranges[1] in (Range.POSITIVE, Range.PROBABILITY)
+    is_noise = (likelihood and likelihood.is_continuous) or ranges[1] in (
+        Range.POSITIVE,
+        Range.PROBABILITY,
+    )
     if not is_noise or slopes[1].dtype == jax.dtypes.float0:
         return moved
     # A noise level's tangent would cross 0, so its logarithm is expanded.

@@ -129,7 +129,9 @@ def _search(likelihood: Likelihood, draws: Tree, labels: Any, mask: Any, limits:
 
     variance = likelihood.relative_variance(draws)
     is_by_label = variance.size == counted.size
-    variance = jnp.where(counted.reshape(variance.shape), variance, jnp.nan) if is_by_label else variance
+    variance = (
+        jnp.where(counted.reshape(variance.shape), variance, jnp.nan) if is_by_label else variance
+    )
     typical = jnp.nanmedian(variance)
     gains = jnp.where(typical > 0, _GAINS / typical, 0)
     widths = jnp.array([1.0, 0.25] if likelihood.has_classes else [1.0])

@@ -1,6 +1,5 @@
 """What a saved fitted model holds, in today's format and in the earlier ones."""
 
-from vogn_optax._distributions.correlated import is_cold
 from collections.abc import Callable
 from typing import Any
 
@@ -8,7 +7,7 @@ import jax
 import numpy as np
 
 from vogn_optax._data.scaling import Scaling
-from vogn_optax._distributions.correlated import is_calibrated
+from vogn_optax._distributions.correlated import is_calibrated, is_cold
 from vogn_optax._distributions.likelihood import Likelihood
 from vogn_optax._prediction.draws import Draws, draws_from
 from vogn_optax._prediction.fingerprint import fingerprint, is_same_function
@@ -33,6 +32,7 @@ def write_fitted(path: Any, parts: dict[str, Any]) -> None:
         arrays |= {"cold": np.True_} if is_cold(q) else {}
     own = {"likelihood": parts["likelihood"].to_dict(), "columns": columns}
     own["scaling"] = parts["scaling"].to_dict()
+    arrays |= {"scaling": np.True_} if parts["scaling"].changes_units else {}
     if probe is not None and _is_plain(probe):
         arrays["probe"], own["fingerprint"] = probe, _fingerprint(parts["evaluate"], draws, probe)
     write(path, arrays, {**parts["settings"], _OWN: own})

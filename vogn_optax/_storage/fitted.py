@@ -8,7 +8,7 @@ import jax.numpy as jnp
 from vogn_optax._distributions.basis import Basis, Rotation
 from vogn_optax._distributions.correlated import as_cold, gaussian
 from vogn_optax._storage import folders
-from vogn_optax._storage.archive import Archive, as_json, save_arguments
+from vogn_optax._storage.archive import Archive, save_arguments
 from vogn_optax._util.trees import Tree, align, by_path, describe, unflatten_like
 
 _KIND = "fitted model"

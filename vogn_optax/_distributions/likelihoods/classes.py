@@ -247,5 +247,7 @@ def _variance_of_logits(logits: jax.Array) -> jax.Array:
     """Over the draws, without the classes that are ruled out, and without a shift of them all."""
     is_open = ~jnp.isinf(logits).any(0)
     finite = jnp.where(is_open, logits, 0)
-    centred = finite - finite.sum(-1, keepdims=True) / jnp.maximum(is_open.sum(-1, keepdims=True), 1)
+    centred = finite - finite.sum(-1, keepdims=True) / jnp.maximum(
+        is_open.sum(-1, keepdims=True), 1
+    )
     return jnp.sum(centred.var(0, ddof=len(logits) > 1), -1, where=is_open)
