@@ -125,7 +125,7 @@ def is_usual(table: np.ndarray) -> bool:
     """Whether a network's initialiser suits every column as it is."""
     table = table.astype(float)
     mean, spread, greatest = table.mean(0), _spread(table), abs(table).max(0)
-    is_dense = (_LEAST_SPREAD <= spread) & (abs(mean) <= _FARTHEST_MEAN * spread)
+    is_dense = (spread >= _LEAST_SPREAD) & (abs(mean) <= _FARTHEST_MEAN * spread)
     # Such as a flag, or a pixel at the border of flattened images.
     is_sparse = (np.mean(table == 0, 0) >= 0.5) & (greatest <= 1) & (greatest >= 1 / 256)
     is_small = (spread <= _GREATEST_SPREAD) & (greatest <= _GREATEST_ENTRY)

@@ -48,7 +48,12 @@ class Problem(NamedTuple):
 
 
 class Outline(NamedTuple):
-    """The shapes of a network's parts, its number of weights, and its operations on one example."""
+    """The shapes of a network's parts, and what it takes to run.
+
+    Attributes:
+        size: The number of weights.
+        cost: The operations on one example.
+    """
 
     params: Tree
     state: Tree

@@ -1,6 +1,7 @@
 """How a small network is fitted: by Markov chains, and where they fall short by a tangent model."""
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 
 from vogn_optax._data.examples import Examples
@@ -11,6 +12,7 @@ from vogn_optax._fit.options import FitOptions
 from vogn_optax._fit.prior import read_prior
 from vogn_optax._fit.problem import Outline, Problem
 from vogn_optax._fit.tangent import tangent_draws
+from vogn_optax._jaxpr.linearity import is_linear_model
 from vogn_optax._prediction.draws import Draws, outputs_of
 from vogn_optax._prediction.softening import Softening
 from vogn_optax._util.jit_arrays import jit_arrays
@@ -22,6 +24,8 @@ _LONG_RUN = 1e8
 # A tangent model is for so many weights. It is always solved for very few examples, and for up to
 # so many if the chains end at a noise of less than this share of the targets' spread.
 _TANGENT_WEIGHTS, _VERY_FEW, _TANGENT_ROWS, _SMALL_NOISE = 30_000, 128, 512, 0.03
+# A regression's draws count for at least this share of the noise's variance, at a typical input.
+_DOUBT, _GREATEST_GAIN = 0.2, 1e4
 
 
 def sample_network(
@@ -85,7 +89,34 @@ def sample_network(
             problem._replace(mesh=None), draws, judges
         ):
             draws = exact
-    return draws, None if width is None else Softening(width=width), chains
+    softening = None if width is None else Softening(width=width)
+    # A linear model's posterior is right as it is, and a tangent model has its own amplitude.
+    is_widened = (
+        likelihood.is_continuous and options.validation is None and draws.tangent_at is None
+    )
+    if is_widened and not _is_linear(problem, model, examples.resized(1).inputs):
+        rows = np.random.default_rng(0).permutation(size)
+        softening = _widening(
+            problem._replace(mesh=None), draws, take(examples, rows).resized(_TANGENT_ROWS).inputs
+        )
+    return draws, softening, chains
+
+
+def _is_linear(problem: Problem, model: Outline, x: Tree) -> bool:
+    jaxpr = jax.make_jaxpr(lambda p, x: problem.network.evaluate(p, None, x))(model.params, x)
+    return is_linear_model(jaxpr, len(jax.tree.leaves(model.params)))
+
+
+@jit_arrays
+def _widening(problem: Problem, draws: Draws, x: Tree) -> Softening:
+    """Keeps the draws' variance at a share of the predictive one, on the training inputs `x`.
+
+    With more data a network grows sure of how it goes on beyond them, though it is no more right.
+    """
+    outputs = outputs_of(problem.network.evaluate, problem.likelihood, problem.scaling, draws, x)
+    variance = problem.likelihood.relative_variance(outputs)
+    gain = jnp.clip(_DOUBT / jnp.median(variance) - 1, 0, _GREATEST_GAIN)
+    return Softening(jnp.sqrt(jnp.mean(1 / (1 + gain * variance))), gain)
 
 
 @jit_arrays

@@ -197,7 +197,7 @@ class Fitted:
         Args:
             inputs: A batch, for its shapes and dtypes.
             fn: Another function to export, such as `lambda x: (f.predict(x), f.interval(x))`.
-            **options: Keywords of `jax.export.export`. By default `platforms` has CPU, CUDA and TPU.
+            **options: Keywords of `jax.export.export`. `platforms` are CPU, CUDA and TPU.
         """
         (rows,) = jax.export.symbolic_shape("batch")
         shapes = jax.tree.map(
