@@ -120,9 +120,9 @@ def _num_members(problem: Problem, model: Outline, size: int, is_format_3: bool)
 
 
 def _optimizer(given: Any, model: Outline, size: int, steps: int) -> Any:
-    """None stands for `auto_vogn`, which is then built inside the step, for sizes of any value."""
-    if given is None:
-        return None
+    """`auto_vogn` stays a function. The step builds it, and so serves sizes of any value."""
+    if given is None or getattr(given, "func", given) is auto_vogn:
+        return given or auto_vogn
     tx = given(size, steps) if callable(given) else given
     try:
         if states_in(jax.eval_shape(tx.init, model.params)):
@@ -136,6 +136,10 @@ def _optimizer(given: Any, model: Outline, size: int, steps: int) -> Any:
             "own and call laplace."
         ) from error
     return track_posterior(tx, size)
+
+
+def _built(tx: Any, sizes: Any) -> Any:
+    return tx(*sizes) if callable(tx) else tx
 
 
 def _first_network(run: Tree) -> tuple[Any, ...]:
@@ -161,7 +165,7 @@ def _start(
         variance = jnp.ones(())
         if problem.likelihood.fits_noise and problem.likelihood.is_continuous:
             variance = jnp.full(batch.targets.shape[1:][-1:], _FIRST_NOISE**2, variance.dtype)
-        return params, (tx or auto_vogn(*sizes)).init(params), (state, variance)
+        return params, _built(tx, sizes).init(params), (state, variance)
 
     return jax.lax.map(one, jnp.arange(count))
 
@@ -181,7 +185,7 @@ def _step(
         parts = Parts(_loss, params, state, problem, has_key=False)
         update = optax_update(params, opt_state)
         (params, opt_state), m = take_step(
-            estimator, tx or auto_vogn(*sizes), update, key, params, opt_state, batch, parts
+            estimator, _built(tx, sizes), update, key, params, opt_state, batch, parts
         )
         return (params, opt_state, m.aux.state), m.loss
 

@@ -5,6 +5,7 @@ that the function closes over. Here the function is traced anew, and a compiled 
 again only if the jaxpr has the same equations.
 """
 
+import uuid
 import dataclasses
 import functools
 import hashlib
@@ -31,6 +32,10 @@ class TraceKey:
 
     contents: Hashable
     jaxpr: Any = dataclasses.field(default=None, compare=False)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        # A jaxpr cannot be pickled. The copy equals no other key, so its function is traced anew.
+        return TraceKey, (uuid.uuid4(),)
 
 
 @dataclasses.dataclass(frozen=True)

@@ -207,6 +207,9 @@ class Fitted:
         options.setdefault("platforms", ("cpu", "cuda", "tpu"))
         return jax.export.export(jax.jit(fn or self.predict), **options)(shapes)
 
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"_traces": {}}
+
     def __repr__(self) -> str:
         return f"Fitted({self.likelihood}, {len(self._draws.member)} draws)"
 
