@@ -14,6 +14,7 @@ from sklearn.utils.validation import check_is_fitted
 
 from vogn_optax._distributions.likelihood import Likelihood
 from vogn_optax._distributions.likelihoods import Categorical, NormalMixture
+from vogn_optax._prediction.softening import Softening, soften
 from vogn_optax._tables import conformal
 from vogn_optax._tables.estimator import TableEstimator, pooled
 from vogn_optax._tables.rows import is_tame
@@ -77,8 +78,13 @@ class VognRegressor(RegressorMixin, TableEstimator):
         check_consistent_length(X, y := column_or_1d(y, dtype=float))
         return self._answer(_log_prob, X, y=(y - self._shift) / self._unit) - np.log(self._unit)
 
-    def _read_targets(self, y: np.ndarray, rows: np.ndarray, weights: np.ndarray) -> tuple[Any, ...]:
-        y, likelihood = check_array(y[rows].astype(float), ensure_2d=False, input_name="y"), NormalMixture()
+    def _read_targets(
+        self, y: np.ndarray, rows: np.ndarray, weights: np.ndarray
+    ) -> tuple[Any, ...]:
+        y, likelihood = (
+            check_array(y[rows].astype(float), ensure_2d=False, input_name="y"),
+            NormalMixture(),
+        )
         scaling = likelihood.target_scaling(y[is_tame(y)]) or (0, 1)
         self._shift, self._unit = map(float, scaling)
         targets = ((y - self._shift) / self._unit).clip(-1e6, 1e6)
@@ -126,7 +132,11 @@ class VognClassifier(ClassifierMixin, TableEstimator):
         verbose: bool = True,
     ):
         super().__init__(
-            effort=effort, module=module, optimizer=optimizer, random_state=random_state, verbose=verbose
+            effort=effort,
+            module=module,
+            optimizer=optimizer,
+            random_state=random_state,
+            verbose=verbose,
         )
         self.class_weight = class_weight
 
@@ -152,17 +162,34 @@ class VognClassifier(ClassifierMixin, TableEstimator):
         left_out = self._answer_left_out(_mean_of_each)[np.arange(len(labels)), 0, labels]
         return conformal.label_sets(left_out, member, new, level)
 
-    def _read_targets(self, y: np.ndarray, rows: np.ndarray, weights: np.ndarray) -> tuple[Any, ...]:
+    def _read_targets(
+        self, y: np.ndarray, rows: np.ndarray, weights: np.ndarray
+    ) -> tuple[Any, ...]:
         check_classification_targets(y)
         self.classes_, labels = np.unique(y[rows], return_inverse=True)
         if len(self.classes_) < 2:
             raise ValueError(f"A classifier needs two classes, and got one class: {self.classes_}.")
-        factors = compute_class_weight(self.class_weight, classes=self.classes_, y=y[rows], sample_weight=weights)
+        factors = compute_class_weight(
+            self.class_weight, classes=self.classes_, y=y[rows], sample_weight=weights
+        )
         return labels, factors[labels], Categorical(), len(self.classes_)
 
 
+def _together(likelihood: Likelihood, draws: Tree) -> Tree:
+    """The members' draws, halfway to their common mean.
+
+    Each member is calibrated by itself, so a plain mixture would count their errors twice.
+    """
+    if likelihood.has_classes:
+        return soften(pooled(draws), Softening(width=0.5))
+    means = likelihood.mean(draws).mean(1, keepdims=True)[..., None]
+    return likelihood.smoothed(
+        pooled(draws._replace(means=draws.means - (means - means.mean(0)) / 2))
+    )
+
+
 def _mean(likelihood: Likelihood, draws: Tree, _: None) -> jax.Array:
-    return likelihood.mean(pooled(draws)).mean(0)
+    return likelihood.mean(_together(likelihood, draws)).mean(0)
 
 
 def _mean_of_each(likelihood: Likelihood, draws: Tree, _: None) -> jax.Array:
@@ -170,7 +197,7 @@ def _mean_of_each(likelihood: Likelihood, draws: Tree, _: None) -> jax.Array:
 
 
 def _quantiles(likelihood: Likelihood, draws: Tree, levels: jax.Array) -> jax.Array:
-    return likelihood.quantiles(likelihood.smoothed(pooled(draws)), levels).T
+    return likelihood.quantiles(_together(likelihood, draws), levels).T
 
 
 def _quantiles_of_each(likelihood: Likelihood, draws: Tree, levels: jax.Array) -> jax.Array:
@@ -179,5 +206,5 @@ def _quantiles_of_each(likelihood: Likelihood, draws: Tree, levels: jax.Array) -
 
 
 def _log_prob(likelihood: Likelihood, draws: Tree, targets: jax.Array) -> jax.Array:
-    each = jax.vmap(likelihood.log_prob, (0, None))(likelihood.smoothed(pooled(draws)), targets)
+    each = jax.vmap(likelihood.log_prob, (0, None))(_together(likelihood, draws), targets)
     return jax.nn.logsumexp(each, 0, 1 / len(each))

@@ -15,13 +15,13 @@ from vogn_optax._data.examples import Examples, shuffled_batches, unweighted
 from vogn_optax._fit.checkpoints import Checkpoints
 from vogn_optax._fit.options import FitOptions
 from vogn_optax._fit.problem import Outline, Problem, capacity
-from vogn_optax._optimizer.auto import auto_vogn
 from vogn_optax._optimizer.keywords import with_keywords
 from vogn_optax._optimizer.posterior import posterior
 from vogn_optax._optimizer.tree import states_in
 from vogn_optax._prediction.calibrate import calibrate
 from vogn_optax._prediction.draws import stack
 from vogn_optax._training.adapter import Parts, model_estimator
+from vogn_optax._training.auto import auto_vogn
 from vogn_optax._training.estimator import Options
 from vogn_optax._training.step import optax_update, take_step
 from vogn_optax._training.tracking import track_posterior

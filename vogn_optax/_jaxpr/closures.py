@@ -5,10 +5,10 @@ that the function closes over. Here the function is traced anew, and a compiled 
 again only if the jaxpr has the same equations.
 """
 
-import uuid
 import dataclasses
 import functools
 import hashlib
+import uuid
 from collections.abc import Callable, Hashable
 from typing import Any
 

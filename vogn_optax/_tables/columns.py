@@ -29,8 +29,14 @@ def column_encoder(table: pd.DataFrame) -> ColumnTransformer:
     )
     return make_column_transformer(
         (make_pipeline(FunctionTransformer(_numbers), *scale), numbers),
-        (make_pipeline(FunctionTransformer(_numbers), MissingIndicator(error_on_new=False)), numbers),
-        (make_pipeline(FunctionTransformer(_texts), one_hot), np.flatnonzero(~is_number & ~is_time)),
+        (
+            make_pipeline(FunctionTransformer(_numbers), MissingIndicator(error_on_new=False)),
+            numbers,
+        ),
+        (
+            make_pipeline(FunctionTransformer(_texts), one_hot),
+            np.flatnonzero(~is_number & ~is_time),
+        ),
     ).set_output(transform="default")
 
 

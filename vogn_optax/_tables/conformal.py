@@ -35,7 +35,9 @@ def interval(
     return np.concatenate(found)
 
 
-def label_sets(left_out: np.ndarray, member: np.ndarray, new: np.ndarray, level: float) -> np.ndarray:
+def label_sets(
+    left_out: np.ndarray, member: np.ndarray, new: np.ndarray, level: float
+) -> np.ndarray:
     """Whether each class is in each new row's set.
 
     Args:

@@ -1,7 +1,6 @@
 """What the regressor and the classifier share: members that each leave out a fold."""
 
 import functools
-import os
 from collections.abc import Callable
 from typing import Any, Self
 
@@ -10,31 +9,37 @@ import jax.numpy as jnp
 import numpy as np
 import pandas as pd
 from sklearn.base import BaseEstimator
-from sklearn.utils import Tags, check_array, check_consistent_length, check_random_state
-from sklearn.utils.validation import _check_sample_weight, check_is_fitted, validate_data
+from sklearn.utils import (
+    Tags,
+    check_array,
+    check_consistent_length,
+    check_random_state,
+    column_or_1d,
+)
+from sklearn.utils.validation import check_is_fitted, validate_data
 from tqdm import tqdm
 
 from vogn_optax import linen
 from vogn_optax._data.examples import Examples, unweighted
 from vogn_optax._distributions.likelihood import Likelihood
+from vogn_optax._fit.problem import capacity
 from vogn_optax._prediction.chunks import in_chunks
 from vogn_optax._prediction.fitted import Fitted
 from vogn_optax._prediction.softening import Softening, fit_softening, soften
 from vogn_optax._tables.columns import column_encoder
-from vogn_optax._tables.network import E, TableNetwork
+from vogn_optax._tables.network import TableNetwork
 from vogn_optax._tables.rows import canonical_rows
 from vogn_optax._training.auto import auto_vogn
 from vogn_optax._util.checks import check_number
 from vogn_optax._util.jit_arrays import jit_arrays
 from vogn_optax._util.trees import Tree, take
 
-_MEMBERS, _DRAWS = E("K", 5), 8
+_MEMBERS, _DRAWS = 5, 8
 # So many of the left-out rows calibrate the members and make the predictions conformal.
 _CALIBRATION_ROWS = 4096
-_CHUNK_ROWS = 256
+_CHUNK_ROWS, _LARGE_TABLE = 256, 16_384
 # Tables are padded to a multiple of so many columns, so that folds share their programs.
 _COLUMN_STEP = 8
-OPT = functools.partial(auto_vogn, **eval(E("O", "{}")))
 
 
 class TableEstimator(BaseEstimator):
@@ -60,11 +65,14 @@ class TableEstimator(BaseEstimator):
         check_number("effort", self.effort, positive=True)
         y = validate_data(self, y=y)
         table = self._table(X, reset=True)
-        check_consistent_length(table, y)
-        weights = _check_sample_weight(sample_weight, y, np.float64, ensure_non_negative=True)
+        weights = np.ones(len(y)) if sample_weight is None else column_or_1d(sample_weight)
+        weights = check_array(weights, ensure_2d=False, dtype=float, ensure_non_negative=True)
+        check_consistent_length(table, y, weights)
         rows, weights = canonical_rows(table.assign(target=y), weights)
         if len(rows) < 2:
-            raise ValueError(f"Fitting needs two rows whose weight is not zero, got {len(rows)} sample(s).")
+            raise ValueError(
+                f"Fitting needs two rows whose weight is not zero, got {len(rows)} sample(s)."
+            )
         self.encoder_ = column_encoder(table).fit(table.iloc[rows])
         x, rng = self._encoded(table.iloc[rows]), check_random_state(self.random_state)
         targets, factors, likelihood, num_outputs = self._read_targets(y, rows, weights)
@@ -84,17 +92,26 @@ class TableEstimator(BaseEstimator):
         tags.input_tags.allow_nan = tags.input_tags.string = True
         return tags
 
-    def _read_targets(self, y: np.ndarray, rows: np.ndarray, weights: np.ndarray) -> tuple[Any, ...]:
+    def _read_targets(
+        self, y: np.ndarray, rows: np.ndarray, weights: np.ndarray
+    ) -> tuple[Any, ...]:
         """The targets of `rows`, factors on their weights, the likelihood and its outputs."""
         raise NotImplementedError
 
     def _fit_members(
-        self, examples: Examples, folds: np.ndarray, likelihood: Likelihood, num_outputs: int, seed: int
+        self,
+        examples: Examples,
+        folds: np.ndarray,
+        likelihood: Likelihood,
+        num_outputs: int,
+        seed: int,
     ) -> None:
         numbers = self.encoder_.output_indices_["pipeline-1"].stop
-        module = self.module or TableNetwork(num_outputs, _padded(max(numbers, 1)))
-        batch_size = E("B", 64 if examples.size <= 2048 else 256)
-        steps = max(round(self.effort * max(E("S", 15) * examples.size**0.5, 300)), 1)
+        rounded = capacity(examples.size)
+        amplitude = min(rounded / _LARGE_TABLE, 1) ** 0.5
+        module = self.module or TableNetwork(num_outputs, _padded(max(numbers, 1)), amplitude)
+        batch_size = 256 if rounded >= _LARGE_TABLE else 128
+        steps = max(round(self.effort * max(12 * examples.size**0.5, 200)), 1)
         keys = jax.random.split(jax.random.key(seed), folds.max() + 1)
         self.members_: list[Fitted] = []
         for fold in tqdm(range(len(keys)), "fit", unit="member", delay=5, disable=not self.verbose):
@@ -107,7 +124,7 @@ class TableEstimator(BaseEstimator):
                 weights=weights if weights.any() else None,
                 validation=False,
                 standardize=False,
-                optimizer=self.optimizer or OPT,
+                optimizer=self.optimizer or auto_vogn,
                 num_members=1,
                 num_samples=_DRAWS,
                 num_steps=steps,
@@ -124,7 +141,7 @@ class TableEstimator(BaseEstimator):
         draws = jax.tree.map(lambda *x: np.concatenate(x, 1)[:, places].swapaxes(0, 1), *parts)
         self._left_out = Examples(draws, examples.targets, folds, examples.weights)
         # Rows that only fill up a power of two are masked, so that folds share this program too.
-        size = 1 << (examples.size - 1).bit_length()
+        size = capacity(examples.size)
         draws, targets, *_ = unweighted(self._left_out).resized(size)
         softening = fit_softening(
             jax.tree.map(lambda x: x.swapaxes(0, 1), draws),
@@ -175,7 +192,9 @@ def _padded(count: int) -> int:
 
 
 @jit_arrays
-def _of_members(fn: Any, members: list[Fitted], softening: Softening, option: Any, data: Any) -> Any:
+def _of_members(
+    fn: Any, members: list[Fitted], softening: Softening, option: Any, data: Any
+) -> Any:
     (x, y), likelihood = data, members[0].likelihood
     stacked = jax.tree.map(lambda *leaves: jnp.stack(leaves), *members)
     draws = jax.lax.map(lambda member: member.outputs(x), stacked)
@@ -185,6 +204,8 @@ def _of_members(fn: Any, members: list[Fitted], softening: Softening, option: An
 
 
 @jit_arrays
-def _of_draws(fn: Any, likelihood: Likelihood, softening: Softening, option: Any, rows: Tree) -> Any:
+def _of_draws(
+    fn: Any, likelihood: Likelihood, softening: Softening, option: Any, rows: Tree
+) -> Any:
     draws = soften(jax.tree.map(lambda x: x.swapaxes(0, 1), rows), softening, likelihood)
     return fn(likelihood, take(draws, None), option)

@@ -3,11 +3,11 @@
 import flax.linen as nn
 import jax
 import jax.numpy as jnp
-import os
+import numpy as np
 
-E = lambda n, d: type(d)(os.environ.get(n, d))
-_WIDTH, _DEPTH = E("W", 96), E("D", 3)
-_COSINES, _MOST_COSINES = E("C", 12), 192
+_WIDTH, _DEPTH = 96, 3
+# The cosines of each number and of all, and the range of their frequencies' sizes.
+_COSINES, _MOST_COSINES, _FREQUENCIES = 8, 192, (1.0, 16.0)
 
 
 class TableNetwork(nn.Module):
@@ -18,20 +18,23 @@ class TableNetwork(nn.Module):
     Attributes:
         num_outputs: The size of the last layer.
         num_numbers: How many of the first columns get cosines.
+        amplitude: Their size. A small table needs a small one, or the cosines would fit its noise.
     """
 
     num_outputs: int
     num_numbers: int
+    amplitude: float
 
     @nn.compact
     def __call__(self, x: jax.Array) -> jax.Array:
         """The outputs for a batch of encoded rows."""
-        shape = self.num_numbers, min(_COSINES, _MOST_COSINES // self.num_numbers)
-        if shape[1]:
-            frequencies = self.param("frequencies", nn.initializers.normal(E("F", 2.0)), shape)
-            phases = jnp.linspace(0, jnp.pi, shape[1], endpoint=False)
-            angles = x[:, : self.num_numbers, None] * frequencies + phases
-            x = jnp.concatenate([x, E("A", 1.0) * jnp.cos(angles).reshape(len(x), -1)], 1)
+        if count := min(_COSINES, _MOST_COSINES // self.num_numbers):
+            factors = self.param(
+                "frequencies", nn.initializers.normal(1), (self.num_numbers, count)
+            )
+            angles = x[:, : self.num_numbers, None] * factors * np.geomspace(*_FREQUENCIES, count)
+            cosines = jnp.cos(angles + np.linspace(0, np.pi, count, endpoint=False))
+            x = jnp.concatenate([x, self.amplitude * cosines.reshape(len(x), -1)], 1)
         for _ in range(_DEPTH):
             x = nn.silu(nn.Dense(_WIDTH)(x))
         return nn.Dense(self.num_outputs)(x)
