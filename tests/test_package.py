@@ -13,7 +13,9 @@ ROOT = Path(vo.__file__).parent
 LAYERS = [
     "__main__ command _command",
     "__init__",
-    "linen nnx equinox sklearn checkpoint likelihoods metrics _state _gaussian",
+    "sklearn",
+    "_tables",
+    "linen nnx equinox checkpoint likelihoods metrics _state _gaussian",
     "_fit",
     "_training",
     "_models",
@@ -100,10 +102,11 @@ def test_the_public_names():
         "equinox",
         "checkpoint",
         "command",
+        "sklearn",
     } == set(vo.__all__)
     assert " ".join(sorted(vo.__all__)) == (
-        "BATCH_AXIS Fitted Gaussian Moments accumulate auto_vogn calibrate check_loss diagnostics "
-        "elbo explain fit grad_moments kl_divergence laplace likelihoods load "
-        "make_train_step merge metrics monte_carlo next_prior per_example_grads "
-        "posterior predict prior sample scale_by_vogn track_posterior vogn with_prior"
+        "BATCH_AXIS Fitted Gaussian Moments Softening accumulate auto_vogn calibrate check_loss "
+        "diagnostics elbo explain fit fit_softening grad_moments influence kl_divergence laplace "
+        "likelihoods load make_train_step merge metrics monte_carlo next_prior per_example_grads "
+        "posterior predict prior sample scale_by_vogn soften track_posterior vogn with_prior"
     )

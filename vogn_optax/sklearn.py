@@ -153,7 +153,7 @@ class VognClassifier(ClassifierMixin, TableEstimator):
     def predict_set(self, X: Any, level: float = 0.9) -> np.ndarray:
         """Conformal sets of labels, as booleans with a column for each of `classes_`.
 
-        They hold the true label about `level` of the time for any model. A set may be empty, where no
+        They hold the true label about `level` of the time for any model. A set is empty where no
         label is as likely as the true ones usually are.
         """
         check_number("level", level, positive=True, below=1)

@@ -25,7 +25,7 @@ from vogn_optax._training.auto import auto_vogn
 from vogn_optax._training.estimator import Options
 from vogn_optax._training.step import optax_update, take_step
 from vogn_optax._training.tracking import track_posterior
-from vogn_optax._util.jit_arrays import jit_arrays
+from vogn_optax._util.jit_arrays import jit_arrays, quick_jit_arrays
 from vogn_optax._util.trees import Tree, take
 
 # A regression's noise follows the residuals at this rate, from a first value to a least one.
@@ -147,7 +147,7 @@ def _first_network(run: Tree) -> tuple[Any, ...]:
     return params, state, 1.0, np.sqrt(variance)
 
 
-@jit_arrays
+@quick_jit_arrays
 def _start(
     key: jax.Array, problem: Problem, tx: Any, sizes: Any, batch: Examples, count: int, start: Any
 ) -> Any:

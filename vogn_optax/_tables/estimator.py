@@ -1,11 +1,11 @@
 """What the regressor and the classifier share: members that each leave out a fold."""
 
+import dataclasses
 import functools
 from collections.abc import Callable
 from typing import Any, Self
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 import pandas as pd
 from sklearn.base import BaseEstimator
@@ -19,11 +19,11 @@ from sklearn.utils import (
 from sklearn.utils.validation import check_is_fitted, validate_data
 from tqdm import tqdm
 
-from vogn_optax import linen
 from vogn_optax._data.examples import Examples, unweighted
 from vogn_optax._distributions.likelihood import Likelihood
 from vogn_optax._fit.problem import capacity
 from vogn_optax._prediction.chunks import in_chunks
+from vogn_optax._prediction.draws import stack
 from vogn_optax._prediction.fitted import Fitted
 from vogn_optax._prediction.softening import Softening, fit_softening, soften
 from vogn_optax._tables.columns import column_encoder
@@ -33,6 +33,7 @@ from vogn_optax._training.auto import auto_vogn
 from vogn_optax._util.checks import check_number
 from vogn_optax._util.jit_arrays import jit_arrays
 from vogn_optax._util.trees import Tree, take
+from vogn_optax.linen import fit
 
 _MEMBERS, _DRAWS = 5, 8
 # So many of the left-out rows calibrate the members and make the predictions conformal.
@@ -116,7 +117,7 @@ class TableEstimator(BaseEstimator):
         self.members_: list[Fitted] = []
         for fold in tqdm(range(len(keys)), "fit", unit="member", delay=5, disable=not self.verbose):
             x, y, _, weights = take(examples, folds != fold)
-            member = linen.fit(
+            member = fit(
                 keys[fold],
                 module,
                 (x, y),
@@ -169,7 +170,8 @@ class TableEstimator(BaseEstimator):
         """`fn(likelihood, draws, option or y)`, for draws shaped (members, samples, rows, ...)."""
         check_is_fitted(self)
         data = self._encoded(self._table(X, reset=False)), y
-        run = functools.partial(_of_members, fn, self.members_, self.softening_, option)
+        members = [dataclasses.replace(member, _posteriors=None) for member in self.members_]
+        run = functools.partial(_of_members, fn, members, self.softening_, option)
         return np.asarray(in_chunks(run, data, _CHUNK_ROWS, 0), float)
 
     def _answer_left_out(self, fn: Callable[..., Tree], option: Any = None) -> np.ndarray:
@@ -196,8 +198,7 @@ def _of_members(
     fn: Any, members: list[Fitted], softening: Softening, option: Any, data: Any
 ) -> Any:
     (x, y), likelihood = data, members[0].likelihood
-    stacked = jax.tree.map(lambda *leaves: jnp.stack(leaves), *members)
-    draws = jax.lax.map(lambda member: member.outputs(x), stacked)
+    draws = jax.lax.map(lambda member: member.outputs(x), stack(members))
     if fn is not _novelty:
         draws = jax.vmap(lambda own: soften(own, softening, likelihood))(draws)
     return fn(likelihood, draws, option if y is None else y)

@@ -26,19 +26,24 @@ class _Static:
         return isinstance(other, _Static) and self._key == other._key
 
 
-def jit_arrays(fn: Callable[..., Any]) -> Callable[..., Any]:
+def jit_arrays(fn: Callable[..., Any], **options: Any) -> Callable[..., Any]:
     """`fn`, compiled once for each value of the leaves of its arguments that are not arrays."""
-    compiled = jit_split(fn)
+    compiled = jit_split(fn, **options)
     return lambda *args: compiled(*split_arrays(args))
 
 
-def jit_split(fn: Callable[..., Any]) -> Any:
+def quick_jit_arrays(fn: Callable[..., Any]) -> Callable[..., Any]:
+    """`jit_arrays` for a program that would otherwise take far longer to compile than to run."""
+    return jit_arrays(fn, compiler_options={"xla_backend_optimization_level": 0})
+
+
+def jit_split(fn: Callable[..., Any], **options: Any) -> Any:
     """`fn` as a newly jitted function of what `split_arrays` makes of its arguments."""
 
     def joined(leaves: list[Any], structure: _Static) -> Any:
         return fn(*join_arrays(leaves, structure))
 
-    return jax.jit(joined)
+    return jax.jit(joined, **options)
 
 
 def split_arrays(args: tuple[Any, ...]) -> tuple[list[Any], _Static]:
