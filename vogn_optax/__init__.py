@@ -22,6 +22,7 @@ from vogn_optax._prediction.predict import predict
 from vogn_optax._prediction.softening import Softening, fit_softening, soften
 from vogn_optax._training.auto import auto_vogn
 from vogn_optax._training.check_loss import check_loss
+from vogn_optax._training.influence import influence
 from vogn_optax._training.laplace.api import laplace
 from vogn_optax._training.monte_carlo import monte_carlo
 from vogn_optax._training.step import make_train_step
@@ -44,6 +45,7 @@ __all__ = [
     "fit",
     "fit_softening",
     "grad_moments",
+    "influence",
     "kl_divergence",
     "laplace",
     "likelihoods",

@@ -88,6 +88,14 @@ class Entropy(NamedTuple):
     epistemic: jax.Array
 
 
+class RiskCoverage(NamedTuple):
+    """The curve of `risk_coverage`. Each field has an entry for each input."""
+
+    threshold: jax.Array
+    coverage: jax.Array
+    risk: jax.Array
+
+
 def log_predictive(logits: ArrayLike, *, likelihood: Likelihood | None = None) -> jax.Array:
     """The log of the class probabilities averaged over samples, computed in log space.
 
@@ -278,6 +286,38 @@ def auroc(familiar_scores: ArrayLike, unfamiliar_scores: ArrayLike) -> jax.Array
     below = xp.searchsorted(ordered, unfamiliar, side="left").astype(dtype)
     not_above = xp.searchsorted(ordered, unfamiliar, side="right").astype(dtype)
     return jnp.mean(below + not_above) / (2 * familiar.size) + nan_if_invalid
+
+
+def risk_coverage(doubts: ArrayLike, losses: ArrayLike) -> RiskCoverage:
+    """What is left of the loss if the inputs of greatest doubt are declined.
+
+    To decline errors, use one minus the largest probability. `novelty` is for unfamiliar inputs.
+
+    Args:
+        doubts: A score for each input.
+        losses: Each input's loss, such as whether its answer is wrong.
+
+    Returns:
+        For each of the sorted doubts as a `threshold`, the `coverage`, which is the share of inputs
+        at or below it, and the `risk`, which is their mean loss.
+
+    Examples:
+        >>> curve = vo.metrics.risk_coverage(jnp.array([0.4, 0.1]), jnp.array([True, False]))
+        >>> print(curve.coverage, curve.risk)
+        [0.5 1. ] [0.  0.5]
+    """
+    doubts, losses = widen(jnp.asarray(doubts)), widen(jnp.asarray(losses))
+    if doubts.ndim != 1 or doubts.shape != losses.shape or not doubts.size:
+        raise ValueError(
+            "doubts and losses must each hold one number for each input, got shapes "
+            f"{doubts.shape} and {losses.shape}."
+        )
+    nan_if_invalid = require(~jnp.isnan(doubts).any(), "The doubts hold NaN.")
+    order = doubts.argsort()
+    # Inputs of equal doubt are answered together.
+    counts = jnp.searchsorted(doubts[order], doubts[order], side="right")
+    risk = losses[order].cumsum()[counts - 1] / counts + nan_if_invalid
+    return RiskCoverage(doubts[order], counts / len(counts), risk)
 
 
 def predictive_moments(
