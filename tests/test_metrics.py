@@ -11,6 +11,7 @@ from scipy import optimize, special, stats
 from sklearn import calibration
 from sklearn import metrics as sk
 
+import vogn_optax as vo
 from vogn_optax import metrics
 from vogn_optax.likelihoods import Bernoulli, Categorical
 
@@ -144,7 +145,8 @@ def test_novelty_ignores_shifts_temperature_ruled_out_classes_padding_and_other_
         assert_allclose(novelty(np.insert(logits, 2, ruled_out, -1)), scores, 1e-4)
     tokens = np.stack([logits, logits[:, ::-1], np.nan * logits], 2)
     mask = np.tile([True, True, False], (6, 1))
-    assert_allclose(novelty(tokens, mask=mask), (scores + scores[::-1]) / 2, 1e-5)
+    with pytest.raises(ValueError, match=r"Use metrics\.entropy"):
+        novelty(tokens, mask=mask)
     assert_allclose(novelty(logits[..., 1] - logits[..., 0]), novelty(logits[..., :2]), 1e-4)
     assert (novelty(2 * logits - logits.mean(0)) > scores).all()
     assert np.isfinite(novelty(0 * logits)).all()
@@ -211,3 +213,11 @@ def test_bad_values_raise_or_give_nan(metric, log_probs, labels, message):
 def test_bad_arguments_are_explained(metric, arguments, message):
     with pytest.raises((ValueError, TypeError), match=message):
         metric(*arguments)
+
+
+def test_the_risk_at_each_coverage_is_that_of_a_loop_with_ties():
+    rng = np.random.default_rng(0)
+    doubts, is_wrong = rng.integers(5, size=40), rng.random(40) < 0.3
+    for threshold, coverage, risk in zip(*vo.metrics.risk_coverage(doubts, is_wrong), strict=True):
+        answered = doubts <= threshold
+        assert_allclose([coverage, risk], [answered.mean(), is_wrong[answered].mean()], 1e-6)

@@ -242,8 +242,9 @@ def novelty(
     """One score for each input, which is high if the input is unlike the training data.
 
     Args:
-        logits: Shaped (samples, inputs, ..., classes), or (samples, inputs) for one binary logit.
-        mask: False for the tokens of a sequence to leave out. The others' scores are averaged.
+        logits: Shaped (samples, inputs, classes), or (samples, inputs) for one binary logit. For
+            a sequence's tokens, use `entropy`.
+        mask: With a likelihood of several labels, False for those to leave out of the average.
         likelihood: For the draws of any other model, such as one with many binary labels.
 
     Examples:

@@ -1,12 +1,12 @@
 """`fit` against closed forms and known truths, with little data and with much."""
 
 import functools
-import logging
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
+import pandas as pd
 import pytest
 from scipy import stats
 from sklearn.datasets import load_digits
@@ -146,15 +146,20 @@ def test_each_output_gets_its_own_units_and_noise():
     np.testing.assert_allclose(fitted.level, [1, 0.01], rtol=0.25)
 
 
-def test_growing_data_do_not_compile_until_they_double(caplog):
-    x, y = linear_data(64)
+def test_growing_data_compile_only_when_they_double_and_an_acquisition_function_once(compilations):
+    x, y = linear_data(65)
+    acquisition = jax.jit(lambda fitted, x: fitted.predict(x) + fitted.stddev(x))
     first = fit(init_line, line, (x[:33], y[:33]), likelihood=Normal())
-    fit(init_line, line, (x[:34], y[:34]), likelihood=Normal(), start=first)
-    with jax.log_compiles(), caplog.at_level(logging.WARNING):
-        fitted = fit(init_line, line, (x, y), likelihood=Normal(), start=first)
-        assert "XLA compilation" not in caplog.text
-        jax.jit(lambda: jnp.ones(()))()
-        assert "XLA compilation" in caplog.text
+    acquisition(fit(init_line, line, (x[:34], y[:34]), likelihood=Normal(), start=first), x)
+    first.predict(x[:3])
+    compilations.clear()
+    fitted = fit(init_line, line, (x[:64], y[:64]), likelihood=Normal(), start=first)
+    upper, many = acquisition(fitted, x), fitted.predict(np.tile(x, (9, 1)))
+    assert not compilations
+    fit(init_line, line, (x, y), likelihood=Normal(), start=first)
+    assert compilations
+    np.testing.assert_allclose(upper - fitted.stddev(x), many[-65:], rtol=1e-5)
+    x, y = x[:64], y[:64]
     mean, stddev, _ = least_squares(x, y, np.eye(3))
     assert (abs(fitted.predict(np.eye(3)) - mean) < 0.5 * stddev).all()
 
@@ -172,10 +177,9 @@ def test_a_model_that_reads_a_changed_variable_is_fitted_anew():
 
 
 def test_a_table_in_its_own_units_is_standardised_and_read_by_name():
-    pandas = pytest.importorskip("pandas")
     x, y = linear_data(50)
-    table = pandas.DataFrame(x * [1e3, 1, 1e-3] + [5e3, 0, 0], columns=["a", "b", "c"])
-    fitted = fit(init_line, line, (table, pandas.Series(y)), likelihood=Normal())
+    table = pd.DataFrame(x * [1e3, 1, 1e-3] + [5e3, 0, 0], columns=["a", "b", "c"])
+    fitted = fit(init_line, line, (table, pd.Series(y)), likelihood=Normal())
     mean, stddev, _ = least_squares(x, y, x[:3])
     assert (abs(fitted.predict(table[["c", "a", "b"]][:3]) - mean) < 0.5 * stddev).all()
     with pytest.raises(ValueError, match="lacks the columns"):
@@ -198,16 +202,18 @@ def test_chains_on_a_mesh_are_those_of_one_device():
     np.testing.assert_allclose(one.outputs(x[:4]), other.outputs(x[:4]), rtol=1e-3, atol=1e-3)
 
 
-def test_much_data_are_trained_and_calibrated_and_grow_without_compiling(caplog):
+def test_trained_members_are_calibrated_and_grow_without_compiling(compilations):
     (x, y), at = linear_data(4000), 3 * np.eye(3)
-    first = fit(init_line, line, (x[:2900], y[:2900]), likelihood=Normal())
-    first = fit(init_line, line, (x[:3000], y[:3000]), likelihood=Normal(), start=first)
-    with jax.log_compiles(), caplog.at_level(logging.WARNING):
-        fitted = fit(init_line, line, (x, y), likelihood=Normal(), start=first)
-    assert "XLA compilation" not in caplog.text and len(fitted.posteriors) == 1
+    train = functools.partial(
+        fit, init_line, line, likelihood=Normal(), optimizer=vo.auto_vogn, num_members=1
+    )
+    first = train((x[:3000], y[:3000]), start=train((x[:2900], y[:2900])))
+    compilations.clear()
+    fitted = train((x, y), start=first)
+    assert not compilations and len(fitted.posteriors) == 1
     mean, stddev, noise = least_squares(x, y, at)
     assert (abs(fitted.predict(at) - mean) < 3 * stddev).all()
-    np.testing.assert_allclose(fitted.level, noise, rtol=0.12)
+    np.testing.assert_allclose(fitted.stddev(x).mean(), noise, rtol=0.12)
 
 
 ADAM = optax.adam(0.05)
@@ -229,8 +235,12 @@ def test_a_stream_resumes_from_its_checkpoint(tmp_path):
     whole = fit(init_classes, line, batches, **options)
     with pytest.raises(ValueError, match="ended after 7 of 40"):
         fit(init_classes, line, iter(batches), checkpoint=tmp_path, **options)
-    # What the checkpoint has seen is skipped, so it may be anything.
-    altered = [(x, 1 - y) for x, y in batches[:6]] + (batches * 6)[6:]
+    with pytest.raises(ValueError, match="other data"):
+        fit(init_classes, line, [(x, 1 - y) for x, y in batches], checkpoint=tmp_path, **options)
+    with pytest.raises(ValueError, match="another model"):
+        fit(init_classes, lambda p, x: -line(p, x), batches, checkpoint=tmp_path, **options)
+    # What the checkpoint has seen is skipped, so it may come in another order.
+    altered = batches[5::-1] + (batches * 6)[6:]
     resumed = fit(init_classes, line, altered, checkpoint=tmp_path, **options)
     np.testing.assert_allclose(resumed.predict(x), whole.predict(x), atol=1e-6)
     with pytest.raises(ValueError, match="another num_steps"):
@@ -255,12 +265,15 @@ X, Y = linear_data(20)
         ((X, Y[:-1]), {}, "one entry for each example"),
         ((X[:0], Y[:0]), {}, "at least one example"),
         ((np.where(X > 1, np.nan, X), Y), {}, "NaN"),
-        ((X, np.r_[Y[:-1], np.nan]), {}, "NaN"),
+        ((X, np.r_[Y[:-1], np.inf]), {}, "infinity"),
+        ((X, Y), {"weights": -Y}, "weights must"),
+        ((X, Y), {"mask": Y}, "mask must"),
+        ((X, Y), {"optimizer": optax.lbfgs()}, "optimizer"),
         ((X, np.c_[Y, Y]), {}, "shape of the means"),
         ((X, Y), {"likelihood": Bernoulli()}, "between 0 and 1"),
         ((X, np.full(20, -100)), {"likelihood": Bernoulli()}, "ignores"),
         ((X, Y), {"likelihood": Normal}, "likelihood must be"),
-        ((X, Y), {"epochs": 3}, "no option 'epochs'"),
+        ((X, Y), {"epochs": 3}, "'epochs'"),
         ((X, Y), {"num_members": 0}, "num_members"),
         (X, {}, "pair"),
         (iter([]), {}, "no batches"),

@@ -15,7 +15,7 @@ def canonical_rows(table: pd.DataFrame, weights: np.ndarray) -> tuple[np.ndarray
     So a row of weight 2 gives the fit of two copies, and one of weight 0 that of none.
     """
     rows = np.flatnonzero(weights)
-    if (weights % 1 == 0).all() and weights[rows].mean() <= _MOST_COPIES:
+    if (weights % 1 == 0).all() and weights.sum() <= _MOST_COPIES * len(rows):
         rows, weights = np.repeat(rows, weights[rows].astype(int)), np.ones_like(weights)
     hashes = pd.util.hash_pandas_object(table, index=False).to_numpy()
     rows = rows[np.lexsort((weights[rows], hashes[rows]))]

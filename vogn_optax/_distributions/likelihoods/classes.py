@@ -147,6 +147,12 @@ class Categorical(_OfLogits):
         return _variance_of_logits(draws)[..., None]
 
     def _novelty(self, draws: Tree) -> jax.Array:
+        if draws.ndim > 3:
+            raise ValueError(
+                f"These logits, of shape {draws.shape}, have several labels for each input. On a "
+                "sequence's tokens novelty is no better than chance. Use metrics.entropy(logits), "
+                "which scores each token, or reshape them to (samples, labels, classes)."
+            )
         return logit_novelty(draws)
 
 
