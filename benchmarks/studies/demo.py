@@ -14,6 +14,7 @@ import vogn_optax as vo
 from benchmarks import clock, comparison, data, signatures, tables
 from benchmarks.models import Mlp
 from benchmarks.runner import TEST_SEEDS, Runner, Scores, Settings
+from benchmarks.studies import shift
 from benchmarks.training import Task
 
 SIZE, VALIDATION_SIZE, SEEDS = 4000, 1000, (0, 1, 2)
@@ -58,7 +59,12 @@ def measure(
 def signature(problem: str, method: str, split: str) -> list[float]:
     if problem in TASKS:
         return comparison.signature(TASKS, problem, method, split)
-    return signatures.of_method("auto", False) + signatures.of_calibrate() + signatures.of_novelty()
+    return (
+        signatures.of_method("auto", False)
+        + signatures.of_calibrate()
+        + signatures.of_novelty()
+        + shift.signature()
+    )
 
 
 def add_arguments(parser: ArgumentParser) -> None:
@@ -68,10 +74,12 @@ def add_arguments(parser: ArgumentParser) -> None:
 def report(runner: Runner, options: Namespace) -> Iterator[str]:
     if options.bundle:
         return bundle(options.data)
-    yield tables.header(["seed", "method", "accuracy", "NLL", "ECE", "AUROC"])
+    yield tables.header(
+        ["seed", "method", "accuracy", "NLL", "shifted NLL", "ECE", "digits", "altered"]
+    )
     for seed, run in zip(SEEDS, runner.each("command", "both", {}, SEEDS), strict=False):
         for method, label in (("vogn", "`auto_vogn`"), ("adam", "Adam + L2")):
-            cells = (f"{run[method][name]:.3f}" for name in ("accuracy", "nll", "ece", "ood_auroc"))
+            cells = (f"{run[method][name]:.3f}" for name in list(run[method])[:-1])
             yield tables.line([str(seed), label, *cells])
     yield ""
     best = {name: runner.search(*TASKS, name, first, 6) for name, first in FIRST_TRIALS.items()}

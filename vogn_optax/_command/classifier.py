@@ -30,14 +30,16 @@ class Classifier(NamedTuple):
     num_samples: int
     seed: int
     temperature: float = 1.0
+    softened: vo.Fitted | None = None
 
-    def fitted(self) -> vo.Fitted:
+    def fitted(self, validation: Split | None = None) -> vo.Fitted:
         """The library's model, whose first draws are those that `calibrated` tries."""
-        return vo.Fitted.from_posterior(
+        return self.softened or vo.Fitted.from_posterior(
             run_keys(self.seed)[2],
             self.q,
             Partial(_logits, self._network()),
             likelihood=vo.likelihoods.Categorical(),
+            validation=validation and tuple(validation),
             level=self.temperature,
             state=self.variables,
             num_samples=max(self.num_samples, _DRAWS_FOR_NOVELTY),
@@ -47,6 +49,7 @@ class Classifier(NamedTuple):
         """Stores the fitted model, with the fields that are not arrays as its settings."""
         fields: dict[str, Any] = self._asdict() | {"encoding": self.encoding._asdict()}
         del fields["q"], fields["variables"]
+        fields["softened"] = self.softened is not None
         self.fitted().save(path, settings={"classifier": fields})
 
     @classmethod
@@ -60,7 +63,11 @@ class Classifier(NamedTuple):
                 "command wrote it, move it away and repeat that command: the finished run stores "
                 "it anew without training. Otherwise open it with checkpoint.load_posterior."
             )
-        return cls(q, variables or {}, **fields | {"encoding": Encoding(**fields["encoding"])})
+        is_softened = fields.pop("softened", False)
+        found = cls(q, variables or {}, **fields | {"encoding": Encoding(**fields["encoding"])})
+        return found._replace(
+            softened=vo.linen.load(path, found._network()) if is_softened else None
+        )
 
     def calibrated(self, validation: Split) -> "Classifier":
         """The same with its width and its temperature fitted to `validation`."""
@@ -72,13 +79,16 @@ class Classifier(NamedTuple):
             num_samples=self.num_samples,
             batch_size=_BATCH_SIZE,
         )
-        return self._replace(q=q, temperature=float(temperature))
+        found = self._replace(q=q, temperature=float(temperature))
+        return found._replace(softened=found.fitted(validation) if self.num_samples else None)
 
     def predictions(self, images: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """The log of the model average, and each image's novelty."""
         fitted, count = self.fitted(), self.num_samples
-        log_probs, novelty = _in_batches(lambda x: _summary(fitted.outputs(x), count), images)
-        return log_probs if count else self.at_mean(images)[0], novelty
+        log_probs = (
+            _log_predictive(fitted.outputs(images), count) if count else self.at_mean(images)[0]
+        )
+        return np.asarray(log_probs), np.asarray(fitted.novelty(images))
 
     def at_mean(self, images: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
         """The log-probabilities, the logits and the last layer's inputs, with no draws."""
@@ -105,8 +115,8 @@ def _logits(network: nn.Module, params: Any, images: jax.Array, variables: Any) 
 
 
 @functools.partial(quick_jit, static_argnums=1)
-def _summary(logits: jax.Array, count: int) -> tuple[jax.Array, jax.Array]:
-    return vo.metrics.log_predictive(logits[: count or 1]), vo.metrics.novelty(logits)
+def _log_predictive(logits: jax.Array, count: int) -> jax.Array:
+    return vo.metrics.log_predictive(logits[:count])
 
 
 @functools.partial(jax.jit, static_argnums=0)

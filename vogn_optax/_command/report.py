@@ -7,6 +7,7 @@ import jax
 import numpy as np
 
 import vogn_optax as vo
+from vogn_optax._command import altered
 from vogn_optax._command.classifier import Classifier, entropy
 from vogn_optax._command.compiling import quick_jit
 from vogn_optax._command.data import Dataset
@@ -16,11 +17,15 @@ TITLES = {"vogn": "VOGN", "adam": "Adam"}
 _ROWS = {
     "accuracy": ("accuracy ↑", ".4f"),
     "nll": ("NLL ↓", ".4f"),
+    "shifted_nll": ("NLL under six shifts ↓", ".4f"),
     "ece": ("ECE ↓", ".4f"),
     "ood_auroc": ("AUROC on unfamiliar inputs ↑", ".4f"),
+    "altered_auroc": ("AUROC on altered images ↑", ".4f"),
     "seconds": ("seconds to train", ".1f"),
 }
 _NEIGHBOUR, _MOST_NEIGHBOURS = 10, 10_000
+# So many test images are shifted or altered in each way.
+_CHANGED = 500
 
 
 class Result(NamedTuple):
@@ -70,7 +75,9 @@ def evaluate(method: str, classifier: Classifier, dataset: Dataset, seconds: flo
     usual scores does best on these very images.
     """
     images, labels = dataset.test
-    both = np.concatenate([images, dataset.unfamiliar])
+    shifted, others = altered.shifted(images[:_CHANGED]), altered.unfamiliar(images[:_CHANGED])
+    groups = [images, dataset.unfamiliar, np.concatenate(shifted), np.concatenate(others)]
+    both, ends = np.concatenate(groups), np.cumsum([len(group) for group in groups])
     if method == "vogn":
         log_probs, novelty = classifier.predictions(both)
         doubts = {"novelty": novelty}
@@ -84,13 +91,19 @@ def evaluate(method: str, classifier: Classifier, dataset: Dataset, seconds: flo
         }
     count = len(labels)
     scores, reliability = jax.device_get(_measure(log_probs[:count], labels))
-    aurocs = {name: vo.metrics.auroc(x[:count], x[count:]) for name, x in doubts.items()}
+    parts = {name: np.split(x, ends[:-1]) for name, x in doubts.items()}
+    aurocs = {name: vo.metrics.auroc(*own[:2]) for name, own in parts.items()}
     best = max(aurocs, key=lambda name: aurocs[name])
-    scores |= {"ood_auroc": aurocs[best], "seconds": round(seconds, 3)}
+    scores |= {
+        "shifted_nll": vo.metrics.nll(
+            log_probs[ends[1] : ends[2]], np.tile(labels[:_CHANGED], len(shifted))
+        ),
+        "ood_auroc": aurocs[best],
+        "altered_auroc": max(vo.metrics.auroc(own[0], own[3]) for own in parts.values()),
+        "seconds": round(seconds, 3),
+    }
     numbers = {name: float(scores[name]) for name in _ROWS}
-    entropies, doubt = (
-        np.split(np.asarray(x), [count]) for x in (entropy(log_probs), doubts[best])
-    )
+    entropies, doubt = np.split(np.asarray(entropy(log_probs)), ends)[:2], parts[best][:2]
     return Result(numbers, reliability, entropies, doubt, best)
 
 

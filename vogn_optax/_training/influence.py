@@ -17,7 +17,8 @@ from vogn_optax._jaxpr.closures import keyed, trace_key
 from vogn_optax._jaxpr.linearity import is_linear_model
 from vogn_optax._util.checks import check_count, check_number
 from vogn_optax._util.containers import as_arrays
-from vogn_optax._util.devices import compiler_sharded, shard_over, to_numpy
+from vogn_optax._util.devices import compiler_sharded, shard_over
+from vogn_optax._util.hosts import to_numpy
 from vogn_optax._util.jit_arrays import jit_arrays
 from vogn_optax._util.trees import Tree, take, widen
 
