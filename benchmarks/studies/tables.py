@@ -1,11 +1,13 @@
 """The scikit-learn estimators against gradient boosting, on nine tables with three splits each.
 
 The rivals need the packages catboost, ngboost and mapie, and one table needs statsmodels.
+`--only checks` runs scikit-learn's `check_estimator` instead.
 """
 
 import functools
 import time
 from argparse import Namespace
+from collections import Counter
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -13,24 +15,24 @@ import jax
 import numpy as np
 import optax
 from sklearn.metrics import log_loss
+from sklearn.utils.estimator_checks import check_estimator
 
 from benchmarks import tables, tabular
 from benchmarks.runner import TEST_SEEDS, Runner, Scores, Settings, selected
 from benchmarks.tabular import CLASSIFICATIONS, LEVELS, REGRESSIONS, Split
+from vogn_optax.sklearn import VognClassifier, VognRegressor
 
 RIVALS = ("boosting", "catboost", "ngboost", "mapie_cv", "mapie_cqr")
 
 
 def muon(data_size: int, num_steps: int) -> optax.GradientTransformation:
-    """The ablation's optimizer. Its settings were chosen on the estimators' own tables."""
+    """The ablation's optimizer. Like `auto_vogn` there, it is not tuned."""
     schedule = optax.warmup_cosine_decay_schedule(0, 0.01, num_steps // 20, num_steps)
     return optax.contrib.muon(schedule, weight_decay=0.1)
 
 
 def ours(data: Split, seed: int, has_classes: bool, **options: Any) -> dict[str, Any]:
     """The estimator at its defaults."""
-    from vogn_optax.sklearn import VognClassifier, VognRegressor
-
     kind = VognClassifier if has_classes else VognRegressor
     model, x = kind(random_state=seed, verbose=False, **options).fit(data.x, data.y), data.x_test
     if has_classes:
@@ -105,4 +107,8 @@ def report(runner: Runner, options: Namespace) -> Iterator[str]:
                 means = {name: np.mean([run[name] for run in runs]) for name in runs[0]}
                 cells = (f"{means[name]:.4g}" if name in means else "" for name in names)
                 rows.append([problem, method, *cells, f"{means['seconds']:.0f}"])
+    if "checks" in options.only:
+        for kind in (VognRegressor, VognClassifier):
+            results = check_estimator(kind(effort=0.1, verbose=False), on_skip=None)
+            yield f"{kind.__name__}: {Counter(result['status'] for result in results)}"
     yield tables.table(["table", "method", *names, "CPU seconds"], rows)

@@ -22,7 +22,7 @@ def linear(w, x):
 
 @pytest.fixture(scope="module")
 def fitted():
-    return vo.Fitted.from_posterior(KEY, Q, linear, likelihood=Normal(0.3), num_samples=512)
+    return vo.Fitted.from_posterior(KEY, Q, linear, likelihood=Normal(0.3), num_samples=4096)
 
 
 def test_quantiles_and_stddev_are_the_gaussians_and_a_bad_row_spoils_only_itself(fitted):

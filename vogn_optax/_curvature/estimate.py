@@ -149,11 +149,14 @@ def curvature(
         devices: Devices = ONE_DEVICE,
     ) -> CurvatureEstimate:
         traits = traits_of(inspector.loss, q.mean, batch, args)
-        key, average = devices.own_key(key), functools.partial(devices.average, weights)
-        found = inspector.gradients(traits, key, q.mean, q.basis, batch, args, weights)
+        keys, average = (
+            (typed_key(key), devices.own_key(key)),
+            functools.partial(devices.average, weights),
+        )
+        found = inspector.gradients(traits, keys[1], q.mean, q.basis, batch, args, weights)
         squares, samples = average(found.squares), average(found.samples, power=0.5)
         if found.sums is None:
-            given = key, q, batch, args, weights, average
+            given = keys, q, batch, args, weights, average
             probe = probe_loss(inspector.loss, traits, inspector.microbatch_size, *given)
         else:
             sums = average(found.sums)
@@ -183,8 +186,11 @@ def loss_scale(
         devices: Devices = ONE_DEVICE,
     ) -> LossProbe:
         traits = traits_of(loss, q.mean, batch, args)
-        key, average = devices.own_key(key), functools.partial(devices.average, weights)
-        return probe_loss(loss, traits, microbatch_size, key, q, batch, args, weights, average)
+        keys, average = (
+            (typed_key(key), devices.own_key(key)),
+            functools.partial(devices.average, weights),
+        )
+        return probe_loss(loss, traits, microbatch_size, keys, q, batch, args, weights, average)
 
     return probe
 

@@ -34,17 +34,23 @@ def probe_loss(
     loss: Loss,
     traits: Traits,
     microbatch_size: int | None,
-    key: jax.Array,
+    keys: tuple[jax.Array, jax.Array],
     q: Distribution,
     batch: Tree,
     args: tuple[Any, ...],
     weights: Any,
     average: Callable[[Tree], Tree],
 ) -> LossProbe:
-    """The probe of this batch, or zeros if no step shows a second derivative."""
+    """The probe of this batch, or zeros if no step shows a second derivative.
+
+    The first key chooses the line, which all devices share. The second is this device's own.
+    """
+    line_key, key = keys
     dtype = wide_dtype(*jax.tree.leaves(q.mean))
     sizes = map(_sizes, jax.tree.leaves(q.mean), jax.tree.leaves(q.scale))
-    line = sample(key, Gaussian(jax.tree.map(wide_zeros, q.mean), unflatten_like(q.mean, sizes)))
+    line = sample(
+        line_key, Gaussian(jax.tree.map(wide_zeros, q.mean), unflatten_like(q.mean, sizes))
+    )
 
     def differences(unused: jax.Array, example: Tree, given: Tree, key: Any = None) -> Any:
         mean, line, step, args = given

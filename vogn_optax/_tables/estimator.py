@@ -8,7 +8,7 @@ from typing import Any, Self
 import jax
 import numpy as np
 import pandas as pd
-from sklearn.base import BaseEstimator
+from sklearn.base import BaseEstimator, is_regressor
 from sklearn.utils import (
     Tags,
     check_array,
@@ -69,7 +69,9 @@ class TableEstimator(BaseEstimator):
         weights = np.ones(len(y)) if sample_weight is None else column_or_1d(sample_weight)
         weights = check_array(weights, ensure_2d=False, dtype=float, ensure_non_negative=True)
         check_consistent_length(table, y, weights)
-        rows, weights = canonical_rows(table.assign(target=y), weights)
+        rows, weights = canonical_rows(
+            table.assign(target=y.astype(float) if is_regressor(self) else y), weights
+        )
         if len(rows) < 2:
             raise ValueError(
                 f"Fitting needs two rows whose weight is not zero, got {len(rows)} sample(s)."
