@@ -4,7 +4,7 @@ theme:
   name: readthedocs
 nav:
   - index.md
-  - Guides: [fit.md, tracking.md, training.md, models.md, prediction.md, continual.md, runs.md, command.md]
+  - Guides: [tables.md, fit.md, tracking.md, training.md, models.md, prediction.md, influence.md, continual.md, runs.md, command.md]
   - Explanation: [method.md, rewrite.md]
   - Evidence: [results.md, results-fit.md, speed.md]
   - api.md

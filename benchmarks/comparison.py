@@ -217,19 +217,19 @@ def novelty_table(
 ) -> Iterator[str]:
     """The package's methods are read by `novelty`, and every other by the best of its scores."""
     yield tables.header(
-        [problem, "runs", "score", *sets, *["mean of five"] * (len(sets) > 1), "by entropy"]
+        [problem, "runs", "score", *sets, *["mean"] * (len(sets) > 1), "by entropy"]
     )
     for own in rows:
         if not (runs := own.runs(runner, problem)):
             continue
         found = {name: np.mean([run[name] for run in runs], 0) for name in runs[0]}
-        ranked = sorted(found, key=lambda name: -found[name][:5].mean())
+        ranked = sorted(found, key=lambda name: -found[name].mean())
         shown = ["novelty"] if issubclass(KINDS[own.method], Posterior) else ranked[:1]
         if own.split == "controls":
             shown = ["nearest features", next(name for name in ranked if "noise" in name)]
-        entropy = f"{found['entropy'][:5].mean():.3f}" if "entropy" in found else ""
+        entropy = f"{found['entropy'].mean():.3f}" if "entropy" in found else ""
         for name in shown:
-            values = [*found[name], *[found[name][:5].mean()] * (len(sets) > 1)]
+            values = [*found[name], *[found[name].mean()] * (len(sets) > 1)]
             label = "control" if own.split == "controls" else own.label
             yield tables.line(
                 [label, str(len(runs)), name, *(f"{value:.3f}" for value in values), entropy]

@@ -47,7 +47,7 @@ def measure(
         logits = training.in_batches(functools.partial(predict, jax.random.key(0), q), x)
         doubt = np.delete(vo.metrics.novelty(logits), slice(FAMILIAR, len(y)))
         found[name] = scores.nll(logits[:, : len(y)], y)
-        found[f"{name} AUROC"] = np.mean(comparison.aurocs({name: doubt}, parts)[name][:5])
+        found[f"{name} AUROC"] = np.mean(comparison.aurocs({name: doubt}, parts)[name])
     return {name: round(float(value), 5) for name, value in found.items()}
 
 

@@ -100,7 +100,11 @@ def test_the_default_run_keeps_up_with_tuned_adam_and_finds_unfamiliar_inputs(tm
     scores = run_apart("--out", tmp_path, default_compiler=True)
     assert list(scores) == ["vogn", "adam"]
     vogn, adam = scores.values()
-    assert list(vogn) == list(adam) == ["accuracy", "nll", "ece", "ood_auroc", "seconds"]
+    assert (
+        list(vogn)
+        == list(adam)
+        == ["accuracy", "nll", "shifted_nll", "ece", "ood_auroc", "altered_auroc", "seconds"]
+    )
     assert vogn["accuracy"] > adam["accuracy"] - 0.01 > 0.8
     # Without L2 and a temperature, Adam's NLL is at least 0.464 on ten seeds.
     assert max(vogn["nll"], adam["nll"]) < 0.464
@@ -113,8 +117,7 @@ def test_the_default_run_keeps_up_with_tuned_adam_and_finds_unfamiliar_inputs(tm
     assert adam["ood_auroc"] > 0.96
     for name in ("reliability.png", "entropy.png", "novelty.png"):
         assert (tmp_path / name).read_bytes().startswith(b"\x89PNG")
-    if vogn["ood_auroc"] <= adam["ood_auroc"]:
-        pytest.xfail("novelty is meant to beat the distance to training features, and trails it")
+    assert vogn["shifted_nll"] < 0.9 * adam["shifted_nll"]
 
 
 @pytest.mark.usefixtures("small_models")
