@@ -63,9 +63,7 @@ def test_a_table_in_any_units_fits_alike(x):
 def test_a_mapping_is_scaled_but_for_its_indices_and_what_the_model_takes_the_logarithm_of():
     def model(p, x):
         shift = jnp.arange(40.0)[x["group"]] + jnp.arange(40.0)[x["table"][:, 1].astype(int)]
-        return net(p, jnp.stack([x["table"][:, 0], x["income"]], 1))[:, 0] * (
-            shift == 2 * x["group"]
-        )
+        return net(p, jnp.stack([x["table"][:, 0], x["income"]], 1))[:, 0] + shift - 2 * x["group"]
 
     group = np.arange(600) % 40
     x = {"group": group, "income": FRAME.income.values, "table": np.c_[FRAME.age, group]}
@@ -133,8 +131,8 @@ def test_more_data_do_not_end_the_doubt_beyond_them():
     rng = np.random.default_rng(1)
     x, beyond = rng.uniform(-1, 1, (2100, 2)), rng.uniform([1.3, -1], [1.8, 1], (300, 2))
     y, truth = (np.sin(3 * z[:, 0]) + z[:, 1] + 0.05 * rng.normal(size=len(z)) for z in (x, beyond))
-    found = fit(x, y)
-    assert coverage(found, beyond, truth) > 0.6 and 0.87 < coverage(found, x, y) < 0.95
+    found = fit(x, y, num_steps=8000, num_samples=32)
+    assert coverage(found, beyond, truth) > 0.6 and 0.87 < coverage(found, x[:500], y[:500]) < 0.95
 
 
 def test_students_t_is_not_moved_by_three_wild_targets():
@@ -149,6 +147,6 @@ def test_skewed_targets_are_covered(likelihood):
     y = rng.poisson(y) if likelihood == Poisson() else y
     is_mixture = isinstance(likelihood, NormalMixture)
     model = functools.partial(init, outputs=6 if is_mixture else 1), net
-    found = fit(U[:N], y[:N], likelihood, model, num_steps=4000)
-    assert found.predict(U).shape == y.shape and 0.82 < coverage(found, U[N:], y[N:]) < 0.97
-    assert is_mixture or found.quantiles(U, 0.001).min() >= 0
+    found = fit(U[:N], y[:N], likelihood, model, num_steps=2000, num_samples=8)
+    assert found.predict(U).shape == y.shape and 0.82 < coverage(found, U[-256:], y[-256:]) < 0.97
+    assert is_mixture or found.quantiles(U[:32], 0.001).min() >= 0

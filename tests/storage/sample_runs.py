@@ -368,9 +368,10 @@ ARCHIVES = {
         automatic_with_stated_priors,
         automatic_nnx_fine_tuning,
     ),
+    "4": (tracked,),
 }
 # These also hold the models of sample_fits.py.
-ARCHIVES_WITH_FITS = ("3",)
+ARCHIVES_WITH_FITS = ("3", "4")
 
 
 def _pure(state):

@@ -34,6 +34,8 @@ from vogn_optax._util.jit_arrays import jit_arrays, join_arrays, split_arrays
 from vogn_optax._util.trees import Tree, is_traced, take
 
 NUM_DRAWS, NUM_SOFTENED_DRAWS = 32, 8
+# A quantile is found by bisection, which for each draw may cost as much as so many products.
+_WORK_OF_QUANTILES = 10**5
 
 
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)
@@ -226,6 +228,7 @@ class Fitted:
         _, trace, work = self._trace(x)
         model = keyed(trace, self._evaluate), self.likelihood, self._scaling, self._draws
         run = functools.partial(_compiled, fn, model, self._softening, option)
+        work += _WORK_OF_QUANTILES * (fn in (_quantiles, _interval))
         return in_chunks(run, (x, labels), chunk_size(work * len(self._draws.member)), axis)
 
     def _trace(self, x: Tree) -> tuple[Any, ...]:
