@@ -5,7 +5,6 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
-from numpy.typing import ArrayLike
 from sklearn.base import ClassifierMixin, RegressorMixin
 from sklearn.utils import check_array, check_consistent_length, column_or_1d
 from sklearn.utils.class_weight import compute_class_weight
@@ -53,7 +52,7 @@ class VognRegressor(RegressorMixin, TableEstimator):
         """The expected target of each row."""
         return self._in_units(self._answer(_mean, X))
 
-    def predict_quantiles(self, X: Any, levels: ArrayLike) -> np.ndarray:
+    def predict_quantiles(self, X: Any, levels: Any) -> np.ndarray:
         """The model's quantiles, with a column for each level. They are not conformal."""
         levels = check_array(np.atleast_1d(levels), ensure_2d=False, input_name="levels")
         for level in levels:
@@ -72,7 +71,7 @@ class VognRegressor(RegressorMixin, TableEstimator):
         _, targets, member, _ = self._left_out
         return self._in_units(conformal.interval(left_out, targets, member, new, level))
 
-    def log_prob(self, X: Any, y: ArrayLike) -> np.ndarray:
+    def log_prob(self, X: Any, y: Any) -> np.ndarray:
         """The log-density of each row's target."""
         check_is_fitted(self)
         check_consistent_length(X, y := column_or_1d(y, dtype=float))

@@ -78,7 +78,7 @@ def run_chains(
         return take((draws.params, None, draws.gain, draws.level), 0)
 
     settings = {"method": "chains", "num_steps": total, "num_members": num_members}
-    done, (chains, kept) = checkpoints.resume(problem, run, first_network, **settings)
+    done, (chains, kept) = checkpoints.resume(problem, run, first_network, None, **settings)
     kept, failures = np.array(kept), 0.0
     with tqdm(total=total, initial=done, desc="fit", unit="step", disable=not progress) as bar:
         for first in range(done, total, length):

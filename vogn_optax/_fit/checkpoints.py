@@ -62,7 +62,7 @@ class Checkpoints:
         problem: Problem,
         run: Tree,
         first: FirstNetwork,
-        batch: Examples | None = None,
+        batch: Examples | None,
         **settings: Any,
     ) -> tuple[int, Tree]:
         """The steps that are done, and the run after them. `batch` is the first to train on."""
@@ -107,7 +107,7 @@ class Checkpoints:
         losses = np.nan_to_num(np.asarray(_losses(problem, network, batch), float))
         probe = probe_like(batch.inputs)
         return {
-            "fingerprint": fingerprint(problem.network.evaluate, *network[:2], probe),
+            "fingerprint": fingerprint(problem.network.evaluate, network[0], network[1], probe),
             "loss": [losses.mean(), losses.std() / len(losses) ** 0.5],
         }
 

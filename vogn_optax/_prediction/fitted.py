@@ -8,7 +8,6 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.typing import ArrayLike
 
 from vogn_optax._data.examples import Examples, read_examples, unweighted
 from vogn_optax._data.inputs import Columns, read_batch
@@ -136,7 +135,7 @@ class Fitted:
         """The standard deviation of a new target, or of a class's probability."""
         return self._run(_stddev, inputs)
 
-    def quantiles(self, inputs: Any, levels: ArrayLike) -> jax.Array:
+    def quantiles(self, inputs: Any, levels: Any) -> jax.Array:
         """Those of a new target, or of a class's probability, shaped (*levels, inputs, ...)."""
         levels = levels if is_traced(levels) else np.asarray(levels, float)
         if not is_traced(levels) and not np.all((levels > 0) & (levels < 1)):
@@ -288,9 +287,9 @@ def _first_draw(evaluate: Callable[..., Tree], params: Tree, state: Tree, x: Tre
 
 @jit_arrays
 def _compiled(fn: Any, model: Any, softening: Softening | None, option: Any, data: Any) -> Any:
-    (_, likelihood, scaling, _), (x, labels) = model, data
+    (evaluate, likelihood, scaling, draws), (x, labels) = model, data
     # A large shift would round the draws' differences away, so it comes last, or not at all.
-    outputs = outputs_of(*model, x)
+    outputs = outputs_of(evaluate, likelihood, scaling, draws, x)
     if softening is not None:
         outputs = soften(
             outputs, softening._replace(gain=0) if fn is _novelty else softening, likelihood

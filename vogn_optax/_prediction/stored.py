@@ -66,7 +66,7 @@ def read_fields(path: Any, evaluate: Callable[..., Tree], params: Tree, state: T
 
 def _fingerprint(evaluate: Callable[..., Tree], draws: Draws, probe: Tree) -> list[Any]:
     params = draws.params if draws.tangent_at is None else draws.tangent_at
-    return fingerprint(evaluate, *take((params, draws.state), 0), probe)
+    return fingerprint(evaluate, take(params, 0), take(draws.state, 0), probe)
 
 
 def _is_plain(tree: Tree) -> bool:

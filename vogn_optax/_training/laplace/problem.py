@@ -100,7 +100,8 @@ class Problem:
         """The `LossProbe`, summed over the batch."""
         assert self.traits
         q = Gaussian(self.mean, jax.tree.map(lambda _: jnp.asarray(_SMALL_SCALE), self.mean))
-        given = self._key_of(batch), q, batch.examples, (self,), batch.weights, lambda x: x
+        keys = self._key_of(batch), self._key_of(batch)
+        given = keys, q, batch.examples, (self,), batch.weights, lambda x: x
         found = probe_loss(self._covered_loss, self.traits, self.microbatch_size, *given)
         return batch.weights.sum() * jnp.stack(found)
 
