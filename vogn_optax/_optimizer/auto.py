@@ -23,7 +23,7 @@ _RANK = 16
 # β₂ is this over the root of the run's length.
 _FORGETTING = 0.32
 # The decay holds a weight of its leaf's scale this many standard errors short of its best fit,
-# for each unit of `adaptation.surplus`.
+# for each unit of `adaptation.regularisation`.
 _DECAY = 0.35
 # With a handful of examples it would flatten a network before that has found their signal. So it
 # has a bound, and comes in over this share of the run.
@@ -67,7 +67,7 @@ def auto_vogn(
     """`vogn` with nothing to tune: a correlated posterior from one run.
 
     The mean moves by a whitened step, whose length follows each leaf's scale. The weight decay and
-    the coldness ρ follow the share of the weights that the data leave open. The loss is one
+    the coldness ρ follow the share of the weights that the data do not determine. The loss is one
     example's negative log-likelihood. A constant factor on it is found in the ready-made steps, and
     where `update` is given `batch_loss=` and `batch=`, as for `track_posterior`. Follow it with
     `calibrate`.
@@ -135,7 +135,9 @@ def auto_vogn(
             ]
         else:
             values = [widen(x) for x in jax.tree.leaves(params)]
-            priors = scales.first_priors(leaves, values, adaptation.narrowing(run, is_plain))
+            priors = scales.first_priors(
+                leaves, values, adaptation.relative_precision(run, is_plain)
+            )
         return run.with_leaves([x._replace(first=p) for x, p in zip(leaves, priors, strict=True)])
 
     def step(
@@ -257,8 +259,8 @@ _searched = leafwise(lambda leaf, grad: searched(leaf, grad, jnp.ones((), bool),
 def _decays(run: Run, num_steps: chex.Numeric) -> list[jax.Array | None]:
     """Each leaf's decay. Biases and gains have none, and a stated prior replaces it."""
     settings, sizes = run.settings, [leaf.curvature.size for leaf in run.leaves.values()]
-    surplus = adaptation.surplus(adaptation.open_share(run))
-    decay = jnp.minimum(_DECAY * surplus * settings.data_size**-0.5, _MOST_DECAY)
+    strength = adaptation.regularisation(adaptation.prior_share(run))
+    decay = jnp.minimum(_DECAY * strength * settings.data_size**-0.5, _MOST_DECAY)
     decay *= settings.tempering * jnp.minimum(run.steps / (_DECAY_DELAY * num_steps), 1)
     return [
         decay

@@ -12,16 +12,16 @@ from vogn_optax._util.grouping import leafwise
 from vogn_optax._util.trees import widen
 
 # No draw moves a weight by much more than a fifth of the usual size in its leaf: 1 / √30.
-_LEAST_NARROWING = 30.0
+_LEAST_RELATIVE_PRECISION = 30.0
 # The prior's variance over the mean μ². Above 1 it leaves more of the noise to the directions that
-# the data leave open, and those are the ones that unfamiliar inputs reach.
+# the data do not determine, which are the ones that unfamiliar inputs reach.
 _BREADTH = 16.0
 # ρ rises further until a draw is expected to add no more than this to an example's loss, in nats.
 _TOLERATED_LOSS = 0.005
 # With so many examples for each weight, the Gaussian of a linear model is accurate as it is.
 _AMPLE_EXAMPLES = 10
 _LEAST_SQUARE = 1e-20
-LEAST_COLDNESS = _LEAST_NARROWING * _BREADTH
+LEAST_COLDNESS = _LEAST_RELATIVE_PRECISION * _BREADTH
 
 
 def adapted(
@@ -39,12 +39,14 @@ def adapted(
         run = run.with_settings(coldness=coldness)
     # A ρ that the user has lowered must not let the noise outgrow the weights.
     coldness = run.settings.coldness
-    narrowing = jnp.maximum(coldness / _BREADTH, jnp.minimum(coldness, _LEAST_NARROWING))
+    relative_precision = jnp.maximum(
+        coldness / _BREADTH, jnp.minimum(coldness, _LEAST_RELATIVE_PRECISION)
+    )
 
     def with_prior(leaf: Leaf, square: jax.Array) -> Leaf:
         # A linear model's weights may be near 0 and yet uncertain.
         variance = jnp.maximum(square, jnp.where(is_bayesian, 1, _LEAST_SQUARE))
-        precision = (narrowing / variance).astype(leaf.curvature.dtype)
+        precision = (relative_precision / variance).astype(leaf.curvature.dtype)
         return leaf._replace(first=leaf.first._replace(precision=precision))
 
     return run.with_leaves([with_prior(x, own) for x, (own, _) in zip(leaves, sizes, strict=True)])
