@@ -147,6 +147,7 @@ def test_skewed_targets_are_covered(likelihood):
     y = rng.poisson(y) if likelihood == Poisson() else y
     is_mixture = isinstance(likelihood, NormalMixture)
     model = functools.partial(init, outputs=6 if is_mixture else 1), net
-    found = fit(U[:N], y[:N], likelihood, model, num_steps=2000, num_samples=8)
+    # On 100 rows, two normals are too unsure of their shape to stop at 0, and cover 96 to 98%.
+    found = fit(U[:-256], y[:-256], likelihood, model, num_steps=2000, num_samples=8)
     assert found.predict(U).shape == y.shape and 0.82 < coverage(found, U[-256:], y[-256:]) < 0.97
     assert is_mixture or found.quantiles(U[:32], 0.001).min() >= 0

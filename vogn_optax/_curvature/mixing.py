@@ -157,7 +157,7 @@ def _is_additive(loss_fn: Callable[[Tree], Any], shapes: Tree, is_strict: bool) 
     tolerance, rng = 0.03 if is_half else 1e-4, np.random.default_rng(0)
     with jax.core.eval_context(), jax.sharding.use_abstract_mesh(jax.sharding.AbstractMesh((), ())):
         constants = [_made_up(rng, x) if is_traced(x) else x for x in traced.consts]
-        losses = jax.jit(as_function(traced))
+        losses = jax.jit(as_function(traced), out_shardings=_on_devices(traced.out_avals[0]))
         for trial in range(_TRIALS):
             leaves = [_examples(rng, x, trial, is_strict) for x in jax.tree.leaves(shapes)]
             swapped = [np.stack([x[:, 0], x[::-1, 1]], 1) for x in leaves]
@@ -165,6 +165,15 @@ def _is_additive(loss_fn: Callable[[Tree], Any], shapes: Tree, is_strict: bool) 
             if abs(one.sum() - other.sum()) > tolerance * np.abs([one, other]).mean():
                 return False
     return True
+
+
+def _on_devices(result: Any) -> jax.NamedSharding | None:
+    """A program whose types name an Explicit mesh compiles only for as many devices."""
+    mesh = result.sharding.mesh
+    if not mesh.explicit_axes or mesh.manual_axes:
+        return None
+    devices = np.reshape(jax.devices()[: mesh.size], mesh.axis_sizes)
+    return jax.NamedSharding(jax.sharding.Mesh(devices, mesh.axis_names, mesh.axis_types), jax.P())
 
 
 def _made_up(rng: np.random.Generator, like: Any) -> Any:

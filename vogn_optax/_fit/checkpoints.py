@@ -37,6 +37,10 @@ class Checkpoints:
         self._settings = {"key": np.asarray(jax.random.key_data(key)).tolist()}
         if data.stream is None:
             self._settings["data"] = _checksum(data.examples)
+        else:
+            # A stream that begins with the same inputs must give them the same targets.
+            inputs, targets = map(_checksum, data.examples[:2])
+            self._settings[f"data at {inputs}"] = targets
 
     @property
     def is_format_3(self) -> bool:
@@ -77,7 +81,7 @@ class Checkpoints:
         }
         for name in wanted:
             if stored.get(name, wanted[name]) != wanted[name]:
-                raise self._refusal("other data" if name == "data" else f"another {name}")
+                raise self._refusal("other data" if name.split()[0] == "data" else f"another {name}")
         run = self._last[1].read([run])
         if not self.is_format_3:
             found = self._witness(run)
