@@ -44,13 +44,15 @@ class VognRegressor(RegressorMixin, TableEstimator):
         >>> from vogn_optax.sklearn import VognRegressor
         >>> x = jnp.linspace(0, 1, 50)[:, None]
         >>> model = VognRegressor(effort=0.3).fit(x, 100 + 10 * x[:, 0])
-        >>> print(model.predict([[0.5]]).round(), model.predict_interval([[0.5]]).shape)
-        [105.] (1, 2)
+        >>> lower, upper = model.predict_interval([[0.5]])
+        >>> print(model.predict([[0.5]]).round(), lower < 105, upper > 105)
+        [105.] [ True] [ True]
     """
 
-    def predict(self, X: Any) -> np.ndarray:
-        """The expected target of each row."""
-        return self._in_units(self._answer(_mean, X))
+    def predict(self, X: Any, return_std: bool = False) -> Any:
+        """Each row's expected target, and with `return_std` the target's standard deviation too."""
+        mean = self._in_units(self._answer(_mean, X))
+        return (mean, self._unit * self._answer(_stddev, X)) if return_std else mean
 
     def predict_quantiles(self, X: Any, levels: Any) -> np.ndarray:
         """The model's quantiles, with a column for each level. They are not conformal."""
@@ -59,8 +61,8 @@ class VognRegressor(RegressorMixin, TableEstimator):
             check_number("levels", level, positive=True, below=1)
         return self._in_units(self._answer(_quantiles, X, levels))
 
-    def predict_interval(self, X: Any, level: float = 0.9) -> np.ndarray:
-        """Conformal intervals, shaped (rows, 2). Their coverage is near `level` for any model.
+    def predict_interval(self, X: Any, level: float = 0.9) -> tuple[np.ndarray, np.ndarray]:
+        """The lower and upper ends of conformal intervals. They cover about `level` for any model.
 
         With fewer than `level / (1 - level)` training rows, the ends are infinite.
         """
@@ -69,7 +71,8 @@ class VognRegressor(RegressorMixin, TableEstimator):
         new = self._answer(_quantiles_of_each, X, levels).transpose(1, 2, 0)
         left_out = self._answer_left_out(_quantiles_of_each, levels)[:, 0].T
         _, targets, member, _ = self._left_out
-        return self._in_units(conformal.interval(left_out, targets, member, new, level))
+        lower, upper = self._in_units(conformal.interval(left_out, targets, member, new, level)).T
+        return lower, upper
 
     def log_prob(self, X: Any, y: Any) -> np.ndarray:
         """The log-density of each row's target."""
@@ -189,6 +192,10 @@ def _together(likelihood: Likelihood, draws: Tree) -> Tree:
 
 def _mean(likelihood: Likelihood, draws: Tree, _: None) -> jax.Array:
     return likelihood.mean(_together(likelihood, draws)).mean(0)
+
+
+def _stddev(likelihood: Likelihood, draws: Tree, _: None) -> jax.Array:
+    return likelihood.stddev(_together(likelihood, draws))
 
 
 def _mean_of_each(likelihood: Likelihood, draws: Tree, _: None) -> jax.Array:

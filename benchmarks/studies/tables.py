@@ -41,7 +41,7 @@ def ours(data: Split, seed: int, has_classes: bool, **options: Any) -> dict[str,
         return {"probabilities": model.predict_proba(x), "is_covered": is_covered}
     found = {"mean": model.predict(x), "quantiles": model.predict_quantiles(x, LEVELS).T}
     return found | {
-        "interval": model.predict_interval(x).T,
+        "interval": model.predict_interval(x),
         "log_prob": model.log_prob(x, data.y_test),
     }
 
@@ -93,7 +93,7 @@ def _signature(has_classes: bool) -> list[float]:
     x = np.random.default_rng(0).normal(size=(30, 2))
     y = x.sum(1) > 0 if has_classes else x.sum(1)
     found = ours(Split(x, x[:2], y, y[:2]), 0, has_classes, effort=0.03)
-    return found["probabilities" if has_classes else "interval"].ravel().tolist()
+    return np.ravel(found["probabilities" if has_classes else "interval"]).tolist()
 
 
 def report(runner: Runner, options: Namespace) -> Iterator[str]:

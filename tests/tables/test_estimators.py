@@ -40,17 +40,18 @@ def test_a_skewed_distribution_is_found_in_a_raw_table_despite_three_wild_target
     table, signal = raw_table(2000, 2)
     y = 1e9 + signal + 0.3 * np.random.default_rng(3).exponential(size=2000)
     assert np.sqrt(np.mean((regressor.predict(table) - 1e9 - signal - 0.3) ** 2)) < 0.12
+    assert np.median(regressor.predict(table, return_std=True)[1]) == pytest.approx(0.3, rel=0.25)
     lower, median, upper = regressor.predict_quantiles(table, [0.05, 0.5, 0.95]).T
     assert np.mean(upper - median) > 1.5 * np.mean(median - lower)
     assert regressor.log_prob(table, y).mean() > -stats.norm(0, 0.3).entropy()
-    lower, upper = regressor.predict_interval(table).T
+    lower, upper = regressor.predict_interval(table)
     assert 0.87 < np.mean((lower < y) & (y < upper)) < 0.95
 
 
 def test_intervals_widen_and_novelty_rises_away_from_the_data(regressor):
     near = raw_table(20, 4)[0]
     far = near.assign(income=1e9 + 2e7)
-    widths = [np.diff(regressor.predict_interval(table)).mean() for table in (near, far)]
+    widths = [np.diff(regressor.predict_interval(table), axis=0).mean() for table in (near, far)]
     assert widths[1] > 3 * widths[0]
     assert regressor.novelty(far).min() > regressor.novelty(near).max()
 

@@ -81,7 +81,9 @@ class Checkpoints:
         }
         for name in wanted:
             if stored.get(name, wanted[name]) != wanted[name]:
-                raise self._refusal("other data" if name.split()[0] == "data" else f"another {name}")
+                raise self._refusal(
+                    "other data" if name.split()[0] == "data" else f"another {name}"
+                )
         run = self._last[1].read([run])
         if not self.is_format_3:
             found = self._witness(run)

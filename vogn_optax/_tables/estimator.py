@@ -78,6 +78,7 @@ class TableEstimator(BaseEstimator):
             )
         self.encoder_ = column_encoder(table).fit(table.iloc[rows])
         x, rng = self._encoded(table.iloc[rows]), check_random_state(self.random_state)
+        self._range = x.min(0), x.max(0)
         targets, factors, likelihood, num_outputs = self._read_targets(y, rows, weights)
         examples = Examples(x, targets, np.ones(len(x), bool), weights * factors)
         examples = take(examples, rng.permutation(len(x)))
@@ -171,7 +172,8 @@ class TableEstimator(BaseEstimator):
     def _answer(self, fn: Callable[..., Tree], X: Any, option: Any = None, y: Any = None) -> Any:
         """`fn(likelihood, draws, option or y)`, for draws shaped (members, samples, rows, ...)."""
         check_is_fitted(self)
-        data = self._encoded(self._table(X, reset=False)), y
+        x = self._encoded(self._table(X, reset=False))
+        data = x, np.sum((x - x.clip(*self._range)) ** 2, 1), y
         members = [dataclasses.replace(member, _posteriors=None) for member in self.members_]
         run = functools.partial(_of_members, fn, members, self.softening_, option)
         return np.asarray(in_chunks(run, data, _CHUNK_ROWS, 0), float)
@@ -199,10 +201,13 @@ def _padded(count: int) -> int:
 def _of_members(
     fn: Any, members: list[Fitted], softening: Softening, option: Any, data: Any
 ) -> Any:
-    (x, y), likelihood = data, members[0].likelihood
+    (x, squared_distance, y), likelihood = data, members[0].likelihood
     draws = jax.lax.map(lambda member: member.outputs(x), stack(members))
     if fn is not _novelty:
         draws = jax.vmap(lambda own: soften(own, softening, likelihood))(draws)
+        if not likelihood.has_classes:
+            # Beyond a column's range the members go on alike, which does not make them right.
+            draws = jax.vmap(lambda own: likelihood.softened(own, 1.0, squared_distance))(draws)
     return fn(likelihood, draws, option if y is None else y)
 
 
