@@ -21,17 +21,17 @@ LATE, LEAST_ROUNDS = 6400, 4
 _STEPS = {"adam": 8, "muon": 4, "vogn": 4}
 
 
-class Looking(methods.tracked(Method, period=1)):
-    """It looks at the curvature in every step."""
+class EveryStep(methods.tracked(Method, period=1)):
+    """It estimates the curvature in every step."""
 
 
-class GaussNewton(Looking):
+class GaussNewton(EveryStep):
     def batch_loss(self, model: Callable[..., jax.Array], batch: Tree) -> jax.Array:
         return vo.likelihoods.Categorical().nll(model(batch[0], True), batch[1]).mean()
 
 
 METHODS = training.KINDS | {"adam": Method, "tracked": methods.tracked(Method)}
-METHODS |= {"looking": Looking, "gauss-newton": GaussNewton}
+METHODS |= {"squared": EveryStep, "gauss-newton": GaussNewton}
 _RATE = {"learning_rate": 1e-4}
 _SETTINGS = {"auto": {}, "muon": _RATE | {"weight_decay": 0.1}}
 

@@ -99,5 +99,15 @@ def of_calibrate() -> list[float]:
     return rounded([q.stddev[0, 0], temperature])
 
 
+@functools.cache
+def of_softening() -> list[float]:
+    """What it fits to draws that are too sure, and that disagree more on some inputs."""
+    rng = np.random.default_rng(0)
+    logits = rng.normal(size=(500, 3))
+    labels = np.argmax(logits + rng.gumbel(size=logits.shape), -1)
+    draws = np.float32(2 * logits + 0.1 * rng.random((500, 1)) * rng.normal(size=(8, 500, 3)))
+    return rounded(jax.jit(vo.soften)(draws, vo.fit_softening(draws, labels))[0, :3, 0])
+
+
 def rounded(values: jax.typing.ArrayLike) -> list[float]:
     return [round(float(value), 6) for value in np.ravel(values)]

@@ -14,7 +14,6 @@ import vogn_optax as vo
 from benchmarks import clock, comparison, data, signatures, tables
 from benchmarks.models import Mlp
 from benchmarks.runner import TEST_SEEDS, Runner, Scores, Settings
-from benchmarks.studies import shift
 from benchmarks.training import Task
 
 SIZE, VALIDATION_SIZE, SEEDS = 4000, 1000, (0, 1, 2)
@@ -63,7 +62,7 @@ def signature(problem: str, method: str, split: str) -> list[float]:
         signatures.of_method("auto", False)
         + signatures.of_calibrate()
         + signatures.of_novelty()
-        + shift.signature()
+        + signatures.of_softening()
     )
 
 

@@ -16,12 +16,26 @@ import optax
 from scipy import stats
 
 import vogn_optax as vo
-from benchmarks import clock, data, models, tables
+from benchmarks import clock, data, models, signatures, tables
 from benchmarks.runner import Runner, Scores, Settings, selected
-from benchmarks.studies.shift import NETWORKS, muon, trained
+from vogn_optax.likelihoods import Categorical
 
 SIZE, QUERIES, HALVES, STEPS = 4000, 100, 40, 300
 DAMPINGS = (0.01, 0.1, 1.0)
+NETWORKS = {"MLP": models.Mlp(10), "LeNet-5": models.LeNet(10)}
+
+
+def muon(data_size: int, num_steps: int) -> optax.GradientTransformation:
+    """The README's optimizer, with a cosine schedule."""
+    return optax.contrib.muon(optax.cosine_decay_schedule(0.02, num_steps), weight_decay=0.1)
+
+
+def trained(network: Any, train: data.Examples, seed: int, steps: int) -> Any:
+    """The tracked posterior as it comes, and the network's function."""
+    options = {"num_members": 1, "num_samples": 1, "batch_size": 128, "progress": False}
+    options |= {"optimizer": muon, "num_steps": steps, "validation": False}
+    fitted = vo.linen.fit(jax.random.key(seed), network, train, likelihood=Categorical(), **options)
+    return fitted.posteriors[0], lambda params, x: network.apply({"params": params}, x, False)
 
 
 def _loss(apply_fn: Any, params: Any, example: Any) -> jax.Array:
@@ -109,10 +123,9 @@ def measure(
 @functools.cache
 def signature(problem: str = "", method: str = "", split: str = "") -> list[float]:
     """Some scores of a small network."""
-    rng = np.random.default_rng(0)
-    train = data.Examples(rng.normal(size=(128, 2)).astype("f"), rng.integers(2, size=128))
-    q, apply_fn = trained(models.Mlp(2, (32,)), train, 0, 4, optax.sgd(0.1))
-    loss, queries = functools.partial(_loss, apply_fn), train.take(slice(2))
+    method, state, _ = signatures.train("tracked muon")
+    q, queries = method.compiled("posterior", state), signatures.EXAMPLES.take(slice(2))
+    loss = functools.partial(_loss, functools.partial(method.apply, state.variables))
     scores = vo.influence(loss, q, queries, [queries], progress=False).ravel()
     return (scores / scores[0]).tolist()
 

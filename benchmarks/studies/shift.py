@@ -1,25 +1,33 @@
-"""Softened probabilities against the bare network with a temperature, on clean and shifted images.
+"""Softened probabilities against the bare network with a temperature, on clean and shifted inputs.
 
-Muon trains the network inside `track_posterior`, and `Fitted.from_posterior` serves it.
+Each network is trained inside `track_posterior` as in its own study, and served by
+`Fitted.from_posterior`.
 """
 
 import functools
+import string
 from argparse import Namespace
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any
+from pathlib import Path
 
 import jax
 import numpy as np
-import optax
 from scipy import ndimage, special
 
 import vogn_optax as vo
-from benchmarks import data, models, tables
+from benchmarks import data, minilm, signatures, tables, training
+from benchmarks.data import Examples
 from benchmarks.runner import TEST_SEEDS, Runner, Scores, Settings, selected
-from vogn_optax.likelihoods import Categorical
+from benchmarks.studies import cifar, classification, pretrained
 
-EPOCHS, TEST_SIZE, DRAWS = 10, 2000, (2, 4, 8, 32)
-NETWORKS = {"MLP": models.Mlp(10), "LeNet-5": models.LeNet(10)}
+SHIFTED_SIZE, TYPING_ERRORS = 1000, 0.05
+_MUON = "tracked muon", {"learning_rate": 0.02, "weight_decay": 0.1}
+_ADAMW = "tracked adamw", {"learning_rate": 0.01, "weight_decay": 0.01}
+# Each task, with the method and the settings that its own study chose.
+RUNS = {name: (task, *_MUON) for name, task in classification.NETWORKS.items()} | {
+    "CIFAR-10": (cifar.TASKS[cifar.SHORT], "tracked muon", cifar.MUON),
+    "text": (pretrained.TASKS["LoRA"], *_ADAMW),
+}
 Shift = Callable[[np.ndarray, np.random.Generator], np.ndarray]
 SHIFTS: dict[str, Shift] = {
     "noise": lambda x, rng: x + 0.7 * rng.normal(size=x.shape),
@@ -31,34 +39,37 @@ SHIFTS: dict[str, Shift] = {
 }
 
 
-def muon(data_size: int, num_steps: int) -> optax.GradientTransformation:
-    """The README's optimizer, with a cosine schedule."""
-    return optax.contrib.muon(optax.cosine_decay_schedule(0.02, num_steps), weight_decay=0.1)
+def _shifted_images(test: Examples) -> Examples:
+    (x, y), rng = test.take(slice(SHIFTED_SIZE)), np.random.default_rng(0)
+    versions = [shift(x, rng) for shift in SHIFTS.values()]
+    return Examples(np.concatenate(versions, dtype="f4"), np.tile(y, len(versions)))
 
 
-def trained(
-    network: Any, train: data.Examples, seed: int, steps: int, optimizer: Any = muon
-) -> Any:
-    """The tracked posterior as it comes, and the network's function."""
-    options = {"num_members": 1, "num_samples": 1, "batch_size": 128, "progress": False}
-    options |= {"optimizer": optimizer, "num_steps": steps, "validation": False}
-    fitted = vo.linen.fit(jax.random.key(seed), network, train, likelihood=Categorical(), **options)
-    return fitted.posteriors[0], jax.tree_util.Partial(_logits, network)
+@functools.cache
+def _mistyped_queries(folder: Path) -> Examples:
+    """Test queries with some characters replaced by random letters, after the frozen layers."""
+    queries, rng = data.clinc(folder, "test"), np.random.default_rng(0)
+    texts, y = queries.take(rng.permutation(len(queries.y))[:SHIFTED_SIZE])
+
+    def mistyped(character: str) -> str:
+        return (
+            rng.choice(list(string.ascii_lowercase)) if rng.random() < TYPING_ERRORS else character
+        )
+
+    tokens = minilm.tokenize(["".join(map(mistyped, text)) for text in texts], pretrained.TOKENS)
+    batches = (minilm.hidden_states(part, minilm.LAYERS - 1) for part in np.split(tokens, 4))
+    return Examples(np.concatenate(list(batches)), y)
 
 
-def _logits(network: Any, params: Any, x: jax.Array) -> jax.Array:
-    return network.apply({"params": params}, x, False)
-
-
-def _scores(fitted: vo.Fitted, parts: data.Parts) -> dict[str, float]:
-    (x, y), rng = parts.test.take(slice(TEST_SIZE)), np.random.default_rng(0)
-    shifted = [-fitted.log_prob(np.float32(shift(x, rng)), y).mean() for shift in SHIFTS.values()]
+def _scores(fitted: vo.Fitted, parts: data.Parts, shifted: Examples) -> dict[str, float]:
+    probabilities = np.asarray(fitted.predict(parts.test.x), float)
     familiar, *others = (
-        special.entr(fitted.predict(images)).sum(1) for images in (x, *parts.unfamiliar.values())
+        special.entr(own).sum(1)
+        for own in (probabilities, *map(fitted.predict, parts.unfamiliar.values()))
     )
     return {
-        "clean": float(-fitted.log_prob(*parts.test).mean()),
-        "shifted": float(np.mean(shifted)),
+        "clean": float(-np.log(probabilities[np.arange(len(familiar)), parts.test.y]).mean()),
+        "shifted": float(-fitted.log_prob(*shifted).mean()),
         "auroc": float(np.mean([vo.metrics.auroc(familiar, other) for other in others])),
     }
 
@@ -67,35 +78,41 @@ def measure(
     options: Namespace, problem: str, method: str, _: Settings, seeds: Sequence[int], split: str
 ) -> Scores:
     """The scores of one network: bare, and with each number of draws."""
-    parts, key = data.fashion(options.data), jax.random.key(seeds[0])
-    steps = EPOCHS * len(parts.train.y) // 128
-    q, apply_fn = trained(NETWORKS[problem], parts.train, seeds[0], steps)
-    serve = functools.partial(
-        vo.Fitted.from_posterior, likelihood=Categorical(), validation=parts.validation
-    )
+    task, _, settings = RUNS[problem]
+    parts, key = task.load(options), jax.random.key(seeds[0])
+    shifted = _mistyped_queries(options.data) if problem == "text" else _shifted_images(parts.test)
+    trainer, state, _ = training.train(task, method, settings, seeds[0], parts.train)
+
+    def scores(q: vo.Gaussian, num_samples: int) -> dict[str, float]:
+        fitted = vo.Fitted.from_posterior(
+            key,
+            q,
+            lambda params, x: trainer.apply(state.variables, params, x),
+            likelihood=vo.likelihoods.Categorical(),
+            validation=parts.validation,
+            num_samples=num_samples,
+        )
+        return _scores(fitted, parts, shifted)
+
+    q = trainer.compiled("posterior", state)
     # One draw of no width is the bare network, and its softening is a temperature.
-    bare = vo.Gaussian(q.mean, jax.tree.map(np.zeros_like, q.mean))
-    found = {"bare": _scores(serve(key, bare, apply_fn, num_samples=1), parts)}
-    return found | {str(n): _scores(serve(key, q, apply_fn, num_samples=n), parts) for n in DRAWS}
+    bare = scores(vo.Gaussian(q.mean, jax.tree.map(np.zeros_like, q.mean)), 1)
+    counts = (2, 4, 8, 32) if problem == "MLP" else (8,)
+    return {"bare": bare} | {str(count): scores(q, count) for count in counts}
 
 
-@functools.cache
-def signature(problem: str = "", method: str = "", split: str = "") -> list[float]:
-    """The softening of made-up draws, and a few tracked steps."""
-    rng = np.random.default_rng(0)
-    x, y = rng.normal(size=(128, 2)).astype("f"), rng.integers(2, size=128)
-    q, apply_fn = trained(models.Mlp(2, (3,)), data.Examples(x, y), 0, 4, optax.sgd(0.1))
-    fitted = vo.Fitted.from_posterior(
-        jax.random.key(0), q, apply_fn, likelihood=Categorical(), validation=(x, x[:, 0] > 0)
+def signature(problem: str, method: str, split: str) -> list[float]:
+    task = RUNS[problem][0]
+    return (
+        signatures.of_method(method, False) + signatures.of_task(task) + signatures.of_softening()
     )
-    return fitted.predict(5 * x[:3])[:, 0].tolist()
 
 
 def report(runner: Runner, options: Namespace) -> Iterator[str]:
     """Means over three seeds."""
     rows = []
-    for network in selected(NETWORKS, options.only):
-        runs = runner.each(network, "muon", {}, TEST_SEEDS)
+    for network in selected(RUNS, options.only):
+        runs = runner.each(network, RUNS[network][1], {}, TEST_SEEDS)
         for name in runs[0] if runs else ():
             means = (np.mean([run[name][score] for run in runs]) for score in runs[0][name])
             rows.append([network, name, *(f"{mean:.3f}" for mean in means)])

@@ -1,6 +1,6 @@
 """Time, memory and compile time of whole steps, over Adam's. Nothing is stored.
 
-Beside the models' names, `--only` takes "kernels" and "look" for the last two tables.
+Beside the models' names, `--only` takes "kernels" and "estimate" for the last two tables.
 """
 
 import functools
@@ -63,9 +63,13 @@ def report(runner: None, options: Namespace) -> Iterator[str]:
         counts = {method: kernels(method) for method in ["adam", *options.methods]}
         rows = [[name, str(n), f"{n / counts['adam']:.2f}"] for name, n in counts.items()]
         yield "\n" + tables.table(["method", "kernels in a usual step", "over Adam's"], rows)
-    if selected(["look"], options.only):
-        rows = [[name, f"{look(TIMED[name]):.2f}"] for name in ("wide MLP", "LeNet-5", "LSTM")]
-        yield tables.table(["model", "a Gauss-Newton look over one that squares gradients"], rows)
+    if selected(["estimate"], options.only):
+        rows = [
+            [name, f"{estimate_ratio(TIMED[name]):.2f}"] for name in ("wide MLP", "LeNet-5", "LSTM")
+        ]
+        yield tables.table(
+            ["model", "a Gauss-Newton estimate over one that squares gradients"], rows
+        )
 
 
 def kernels(method: str) -> int:
@@ -96,11 +100,11 @@ def count_kernels(hlo: str) -> int:
     return of_body(re.search(r"^ENTRY %?([\w.-]+)", hlo, re.M)[1])
 
 
-def look(workload: Workload) -> float:
-    """Times a step in which `track_posterior` looks at the curvature, and refreshes no basis."""
+def estimate_ratio(workload: Workload) -> float:
+    """Times a step in which `track_posterior` estimates the curvature, and refreshes no basis."""
     params, variables, batch = workload.operands()
     calls = []
-    for name in ("looking", "gauss-newton"):
+    for name in ("squared", "gauss-newton"):
         method = costs.build(name, workload)
         state = costs.late(method, method.compiled("init", params, variables, None), batch, 1)
         calls.append(functools.partial(method.advance, jax.random.PRNGKey(0), state, batch))

@@ -4,7 +4,7 @@ import numpy as np
 
 from benchmarks import costs, signatures, training
 from benchmarks.models import Mlp
-from benchmarks.studies.speed import count_kernels, look
+from benchmarks.studies.speed import count_kernels, estimate_ratio
 
 
 def test_the_timed_steps_hold_a_refresh_and_are_not_those_of_the_start():
@@ -37,5 +37,5 @@ def test_kernels_count_the_trips_of_a_loop_and_the_cheaper_branch():
     assert count(branches) < 7
 
 
-def test_both_kinds_of_look_run():
-    assert 0 < look(costs.Workload(Mlp(10, ()), (4, 3))) < np.inf
+def test_both_kinds_of_estimate_run():
+    assert 0 < estimate_ratio(costs.Workload(Mlp(10, ()), (4, 3))) < np.inf
