@@ -1,4 +1,4 @@
-"""The data sets. docs/results.md says which files the folder `--data` holds."""
+"""The data sets. README.md says which files the folder `--data` holds."""
 
 import functools
 import gzip

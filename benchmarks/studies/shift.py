@@ -109,10 +109,11 @@ def signature(problem: str, method: str, split: str) -> list[float]:
 
 
 def report(runner: Runner, options: Namespace) -> Iterator[str]:
-    """Means over three seeds."""
+    """Means over three seeds on Fashion-MNIST. The two slow tasks have one."""
     rows = []
     for network in selected(RUNS, options.only):
-        runs = runner.each(network, RUNS[network][1], {}, TEST_SEEDS)
+        seeds = TEST_SEEDS if network in classification.NETWORKS else TEST_SEEDS[:1]
+        runs = runner.each(network, RUNS[network][1], {}, seeds)
         for name in runs[0] if runs else ():
             means = (np.mean([run[name][score] for run in runs]) for score in runs[0][name])
             rows.append([network, name, *(f"{mean:.3f}" for mean in means)])

@@ -1,1 +1,1 @@
-"""The fast path: `docs/rewrite.md` explains it. No other folder depends on the form of a jaxpr."""
+"""The fast path: `README.md` here explains it. No other folder depends on the form of a jaxpr."""
