@@ -76,10 +76,10 @@ def influence(
     Examples:
         >>> def loss_fn(mean, y):
         ...     return (mean - y) ** 2 / 2
-        >>> data = jnp.array([-1.0, 0.0, 1.0])
+        >>> data = jnp.array([-2.0, 0.5, 1.5])
         >>> q = vo.Gaussian(data.mean(), jnp.sqrt(1 / 3))
         >>> print(vo.influence(loss_fn, q, jnp.array([3.0]), [data], progress=False).round(2))
-        [[-1.  0.  1.]]
+        [[-2.   0.5  1.5]]
     """
     check_iterable(batches)
     gaussian_leaves(q)
