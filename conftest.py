@@ -1,5 +1,6 @@
 """Settings shared by the tests and the docstrings' examples."""
 
+import functools
 import gc
 import importlib.metadata
 import os
@@ -24,6 +25,12 @@ import optax
 import pytest
 
 import vogn_optax as vo
+
+if jax.__version__.startswith("0.10."):
+    # It loads MLIR's dialects anew for each program, which takes a tenth of the tests' time.
+    from jax._src.interpreters import mlir
+
+    mlir.make_ir_context = functools.cache(mlir.make_ir_context)
 
 # JAX's caches hold many objects, which each full collection would walk.
 gc.set_threshold(50_000, 20, 100)

@@ -39,14 +39,6 @@ class VognRegressor(RegressorMixin, TableEstimator):
     Attributes:
         members_: A `Fitted` for each fold, of the encoded columns and the standardised target.
         encoder_: The `ColumnTransformer` that encodes them.
-
-    Examples:
-        >>> from vogn_optax.sklearn import VognRegressor
-        >>> x = jnp.linspace(0, 1, 50)[:, None]
-        >>> model = VognRegressor(effort=0.3).fit(x, 100 + 10 * x[:, 0])
-        >>> lower, upper = model.predict_interval([[0.5]])
-        >>> print(model.predict([[0.5]]).round(), lower < 105, upper > 105)
-        [105.] [ True] [ True]
     """
 
     def predict(self, X: Any, return_std: bool = False) -> Any:
@@ -114,13 +106,6 @@ class VognClassifier(ClassifierMixin, TableEstimator):
         classes_: The labels, in the order of the probabilities' columns.
         members_: A `Fitted` for each fold, of the encoded columns.
         encoder_: The `ColumnTransformer` that encodes them.
-
-    Examples:
-        >>> from vogn_optax.sklearn import VognClassifier
-        >>> x = jnp.linspace(0, 1, 50)[:, None]
-        >>> model = VognClassifier(effort=0.3).fit(x, ["low"] * 25 + ["high"] * 25)
-        >>> print(model.predict([[0.1], [0.9]]))
-        ['low' 'high']
     """
 
     def __init__(

@@ -16,7 +16,7 @@ import optax
 from scipy import stats
 
 import vogn_optax as vo
-from benchmarks import clock, data, models, signatures, tables
+from benchmarks import clock, data, models, signatures, tables, training
 from benchmarks.runner import Runner, Scores, Settings, selected
 from vogn_optax.likelihoods import Categorical
 
@@ -43,26 +43,28 @@ def _loss(apply_fn: Any, params: Any, example: Any) -> jax.Array:
     return optax.softmax_cross_entropy_with_integer_labels(logits, example[1])
 
 
-@functools.partial(jax.jit, static_argnums=(0, 1, 2))
-def _trained(network: Any, tx: Any, steps: int, key: jax.Array, x: Any, y: Any) -> Any:
-    def step(carry: Any, key: jax.Array) -> Any:
-        rows = jax.random.randint(key, (128,), 0, len(y))
+@functools.partial(jax.jit, static_argnums=(0, 1))
+def _step(network: Any, tx: Any, params: Any, opt_state: Any, batch: data.Examples) -> Any:
+    def loss(params: Any) -> jax.Array:
+        logits = network.apply(params, batch.x, False)
+        return optax.softmax_cross_entropy_with_integer_labels(logits, batch.y).mean()
 
-        def loss(params: Any) -> jax.Array:
-            logits = network.apply(params, x[rows], False)
-            return optax.softmax_cross_entropy_with_integer_labels(logits, y[rows]).mean()
+    updates, opt_state = tx.update(jax.grad(loss)(params), opt_state, params)
+    return optax.apply_updates(params, updates), opt_state
 
-        updates, state = tx.update(jax.grad(loss)(carry[0]), carry[1], carry[0])
-        return (optax.apply_updates(carry[0], updates), state), None
 
-    params = network.init(key, x[:1], False)
-    return jax.lax.scan(step, (params, tx.init(params)), jax.random.split(key, steps))[0][0]
+def _trained(network: Any, tx: Any, steps: int, seed: int, train: data.Examples) -> Any:
+    params = training.initial_variables(network, seed, train.x[:1])
+    opt_state = tx.init(params)
+    for rows in np.random.default_rng(seed).integers(len(train.y), size=(steps, 128)):
+        params, opt_state = _step(network, tx, params, opt_state, train.take(rows))
+    return params
 
 
 def _margins(network: Any, train: Any, queries: Any, halves: np.ndarray) -> np.ndarray:
     tx, found = muon(SIZE, STEPS), []
     for index, rows in enumerate(halves):
-        params = _trained(network, tx, STEPS, jax.random.key(index), *train.take(rows))
+        params = _trained(network, tx, STEPS, index, train.take(rows))
         logits, is_right = network.apply(params, queries.x, False), np.eye(10)[queries.y] > 0
         found.append(logits[is_right] - jax.nn.logsumexp(logits, 1, where=~is_right))
     return np.array(found)
@@ -109,7 +111,7 @@ def measure(
     sampled = train.x, jax.random.categorical(jax.random.key(0), logits)
     rival = ekfac(loss, q.mean, train, queries, sampled)
     errors = np.maximum(-np.expm1(jax.nn.log_softmax(logits)[np.arange(SIZE), train.y]), 1e-7)
-    epoch = functools.partial(_trained, network, optax.adam(1e-3), 390, jax.random.key(0), *train)
+    epoch = functools.partial(_trained, network, optax.adam(1e-3), 390, 0, train)
     return {
         "influence": score(ours(SIZE)),
         "EK-FAC": max(map(score, rival)),
