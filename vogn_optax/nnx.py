@@ -182,6 +182,7 @@ def fit(
     optimizer: Any = None,
     num_members: int | None = None,
     num_samples: int | None = None,
+    train_samples: int | None = None,
     num_steps: int | None = None,
     batch_size: int | None = None,
     data_size: int | None = None,

@@ -4,7 +4,6 @@ import functools
 import sys
 
 import flax.linen as nn
-import jax
 
 from vogn_optax._command import hosts
 from vogn_optax._command.main import main
@@ -42,5 +41,5 @@ def run(flags):
 
 
 if __name__ == "__main__":
-    hosts.whole_mesh = lambda: jax.sharding.Mesh(jax.devices()[:1], "data")
+    hosts.whole_mesh = lambda: None
     sys.exit(run(sys.argv[1:]))

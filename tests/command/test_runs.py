@@ -21,9 +21,11 @@ import vogn_optax as vo
 from tests.command.small_models import SMALL_MODELS
 from tests.oracles import assert_close, assert_identical
 from vogn_optax import command
-from vogn_optax._command import hosts, report
+from vogn_optax._command import hosts
 from vogn_optax._command.main import main
 from vogn_optax._command.models import MODELS
+from vogn_optax._fit import training
+from vogn_optax._fit.checkpoints import Checkpoints
 
 COMMAND = [sys.executable, "-m", "vogn_optax"]
 SMALL_COMMAND = [sys.executable, "-m", "tests.command.small_models"]
@@ -56,7 +58,8 @@ def run(monkeypatch, capsys, tmp_path):
     """Runs the command in this process, where a repeated run finds its programs compiled."""
 
     def run(*flags, devices=1, status=0):
-        monkeypatch.setattr(hosts, "whole_mesh", lambda: Mesh(jax.devices()[:devices], "data"))
+        mesh = Mesh(jax.devices()[:devices], "data") if devices > 1 else None
+        monkeypatch.setattr(hosts, "whole_mesh", lambda: mesh)
         assert main(list(map(str, flags))) == status
         out, err = capsys.readouterr()
         return err if status else json.loads(out) if "--json" in flags else out
@@ -122,7 +125,17 @@ def test_the_default_run_keeps_up_with_tuned_adam_and_finds_unfamiliar_inputs(tm
 
 @pytest.mark.usefixtures("small_models")
 def test_a_run_stopped_during_and_between_saves_ends_bit_identical(run, tmp_path, npz, monkeypatch):
-    flags = ["--data", npz, "--augment", "--epochs", 5, "--batch-size", 8, "--json", "--checkpoint"]
+    flags = [
+        "--data",
+        npz,
+        "--augment",
+        "--epochs",
+        4,
+        "--batch-size",
+        32,
+        "--json",
+        "--checkpoint",
+    ]
     expected, folder = run(*flags, tmp_path / "whole"), tmp_path / "stopped"
 
     # With the same devices, it finds the programs that this process has compiled.
@@ -130,17 +143,18 @@ def test_a_run_stopped_during_and_between_saves_ends_bit_identical(run, tmp_path
     process = subprocess.Popen(
         [*SMALL_COMMAND, *map(str, flags), folder], env=env, stderr=subprocess.DEVNULL
     )
-    while process.poll() is None and not list(folder.glob("vogn/step_[2-4].orbax*")):
+    while process.poll() is None and not list(folder.glob("fit/vogn/step_[3-7].orbax*")):
         time.sleep(0.002)
     process.kill()
     assert process.wait() == -signal.SIGKILL
 
-    def interrupt(method, epoch, *_):
-        if (method, epoch) == ("adam", 2):
+    def interrupt(self, done, *others, keep=Checkpoints.keep):
+        keep(self, done, *others)
+        if (folder / "fit" / "adam" / "step_3").exists():
             raise KeyboardInterrupt
 
     with monkeypatch.context() as patch:
-        patch.setattr(report, "show_progress", interrupt)
+        patch.setattr(Checkpoints, "keep", interrupt)
         run(*flags, folder, status=130)
     assert without_time(run(*flags, folder)) == without_time(expected)
     assert posterior(folder)[0].basis
@@ -216,6 +230,10 @@ def test_a_run_of_the_first_release_resumes_to_its_result(run, format_1, tmp_pat
     monkeypatch.chdir(folder)
     recorded = json.loads((folder / "result.json").read_text())
     flags = [*recorded["flags"], "--json", "--checkpoint", "run"]
+    # With that release's random keys, the run must end where that release ended it.
+    monkeypatch.setattr(
+        training, "_member_keys", lambda key, i, _: jax.random.fold_in(key, i)[None]
+    )
     assert "drop --rank" in run(*flags, "--rank", 4, status=1)
     assert "other training images" in run(*flags, "--data", other_data(folder), status=1)
     assert "momentum=0.8, not 0.5" in run(*flags, "--momentum", 0.5, status=1)
@@ -255,7 +273,7 @@ def test_runs_of_format_2_predict_as_they_did_and_go_on(run, samples, tmp_path, 
         is_right = resumed.label_names == data["y"][:, None]
     # It was stopped at 1.0, and its last 15 steps are the short ones that end today's schedule.
     assert -np.log(resumed.probabilities[is_right]).mean() < 0.96
-    assert sorted(os.listdir("unfinished/vogn")) == ["step_2", "step_3"]
+    assert max(os.listdir("unfinished/fit/vogn")) == "step_45"
 
 
 def assert_same_fit(scores, recorded):

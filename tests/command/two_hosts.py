@@ -40,20 +40,16 @@ def work(flags):
     import jax
 
     from tests.command import small_models
-    from vogn_optax._command import main
+    from vogn_optax._fit.checkpoints import Checkpoints
 
-    class Recording(main.Trainer):
-        def train(self, progress):
-            super().train(progress)
-            leaves = jax.tree.leaves(self.state)
-            with open(f"{flags[-1]}.{jax.process_index()}", "a") as file:
-                for index in range(jax.local_device_count()):
-                    copy = b"".join(
-                        jax.device_get(x.addressable_data(index)).tobytes() for x in leaves
-                    )
-                    print(hashlib.sha256(copy).hexdigest(), file=file)
+    def record(self, done, before, total, run, keep=Checkpoints.keep):
+        keep(self, done, before, total, run)
+        with open(f"{flags[-1]}.{jax.process_index()}", "a") as file:
+            for index in range(jax.local_device_count() if done == total else 0):
+                parts = (jax.device_get(x.addressable_data(index)) for x in jax.tree.leaves(run))
+                print(hashlib.sha256(b"".join(x.tobytes() for x in parts)).hexdigest(), file=file)
 
-    main.Trainer = Recording
+    Checkpoints.keep = record
     return small_models.run(flags)
 
 

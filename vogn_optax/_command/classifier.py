@@ -106,7 +106,7 @@ def entropy(log_probabilities: Any) -> jax.Array:
 
 
 def run_keys(seed: int) -> jax.Array:
-    """A run's keys: for the first weights, for training, and for prediction."""
+    """A run's keys: the second is for training, and the third for prediction."""
     return jax.random.split(jax.random.key(seed), 3)
 
 

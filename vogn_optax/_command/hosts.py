@@ -1,4 +1,4 @@
-"""Joins the hosts, and puts arrays on all their devices."""
+"""Joins the hosts, and sees that they agree."""
 
 import argparse
 import json
@@ -12,7 +12,7 @@ from typing import Any
 import jax
 import numpy as np
 from jax.experimental import multihost_utils
-from jax.sharding import Mesh, NamedSharding, PartitionSpec
+from jax.sharding import Mesh
 
 from vogn_optax._command.errors import InputError
 
@@ -52,25 +52,9 @@ def check_agreement(value: Any, complaint: str) -> None:
             raise InputError(complaint)
 
 
-def whole_mesh() -> Mesh:
-    """Every device of every host, along one axis."""
-    return Mesh(np.array(jax.devices()), "data")
-
-
-def device_multiple(count: int, mesh: Mesh) -> int:
-    """`count` rounded up, so that it divides among the devices."""
-    return -(-count // mesh.size) * mesh.size
-
-
-def place(tree: Any, mesh: Mesh, *, split: bool = False) -> Any:
-    """A tree that every host holds whole, copied to each device or `split` among them."""
-    sharding = NamedSharding(mesh, PartitionSpec("data") if split else PartitionSpec())
-
-    def put(leaf: Any) -> jax.Array:
-        array = np.asarray(leaf, jax.dtypes.result_type(leaf))
-        return jax.make_array_from_callback(array.shape, sharding, lambda index: array[index])
-
-    return jax.tree.map(put, tree)
+def whole_mesh() -> Mesh | None:
+    """Every device of every host along one axis, if there are several."""
+    return Mesh(np.array(jax.devices()), "data") if jax.device_count() > 1 else None
 
 
 def _bind_address(coordinator: str | None) -> str | None:

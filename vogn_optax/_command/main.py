@@ -15,7 +15,7 @@ import vogn_optax as vo
 from vogn_optax._command import data, hosts, recipes, report
 from vogn_optax._command.errors import InputError, from_input, hide_orbax_tracebacks
 from vogn_optax._command.options import parse
-from vogn_optax._command.training import Trainer
+from vogn_optax._command.training import Run
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -51,26 +51,22 @@ def _run(options: argparse.Namespace) -> None:
         channels=options.channels,
         with_validation=recipe.calibrates,
     )
-    trainers = {method: Trainer(method, dataset, recipe) for method in report.TITLES}
-    stores_posterior = options.checkpoint and _needs_posterior(recipe, trainers["vogn"])
+    runs = {method: Run(method, dataset, recipe) for method in report.TITLES}
+    stores_posterior = options.checkpoint and _needs_posterior(recipe, runs["vogn"])
     for folder in filter(None, (options.out, options.checkpoint)):
         folder.mkdir(parents=True, exist_ok=True)
-
-    def progress(method: str, epoch: int, loss: float) -> None:
-        if is_first:
-            report.show_progress(method, epoch, recipe.options.epochs, loss)
-
     if is_first:
         print(report.summary(recipe, dataset), file=sys.stderr)
     results = {}
-    for method, trainer in trainers.items():
-        trainer.train(progress)
-        classifier = trainer.classifier()
+    for method, run in runs.items():
+        if is_first:
+            print(f"Training with {report.TITLES[method]}", file=sys.stderr)
+        classifier = run.train()
         if dataset.validation:
             classifier = classifier.calibrated(dataset.validation)
         if method == "vogn" and stores_posterior:
             classifier.save(options.checkpoint / "posterior")
-        results[method] = report.evaluate(method, classifier, dataset, trainer.seconds)
+        results[method] = report.evaluate(method, classifier, dataset, run.seconds)
     if not is_first:
         return
     scores = {method: result.scores for method, result in results.items()}
@@ -84,12 +80,12 @@ def _run(options: argparse.Namespace) -> None:
         )
 
 
-def _needs_posterior(recipe: recipes.Recipe, trainer: Trainer) -> bool:
+def _needs_posterior(recipe: recipes.Recipe, run: Run) -> bool:
     """Whether the checkpoint folder has yet to get this run's posterior."""
     path = recipe.options.checkpoint / "posterior"
     with from_input():
         is_stored = vo.checkpoint.load_settings(path) is not None
-    if is_stored and trainer.epoch < recipe.options.epochs:
+    if is_stored and not run.is_finished:
         raise InputError(f"{path} is from a finished run and this one is not; move it away")
     return not is_stored
 

@@ -1,12 +1,14 @@
-"""Reads what a run of release 0.1.0 stored as the flags and the state of a run of today.
+"""Reads the runs of earlier releases as the flags of today and as a checkpoint of `fit`.
 
-That release trained with `vogn` beside plain Adam. Given each of its settings, `auto_vogn` takes
-the same step, and so does Adam with an L2 of 0.
+They stored a `TrainState` after each epoch. Release 0.1.0 trained with `vogn` beside plain Adam.
+Given each of its settings, `auto_vogn` takes the same step, and so does Adam with an L2 of 0.
 """
 
 import argparse
 from typing import Any
 
+import jax
+import numpy as np
 import optax
 
 import vogn_optax as vo
@@ -19,7 +21,7 @@ _ADAM_LEARNING_RATE = 8e-4
 
 
 def is_needed(stored: dict[str, Any]) -> bool:
-    """Whether VOGN's stored settings are those of that release."""
+    """Whether VOGN's stored settings are those of release 0.1.0."""
     return "rank" not in stored
 
 
@@ -43,13 +45,31 @@ def options(given: argparse.Namespace, stored: dict[str, Any]) -> argparse.Names
     return argparse.Namespace(**vars(given) | {name: had[name] for name in left_out} | _IMPLIED)
 
 
-def restore(folder: Any, method: str, state: Any) -> tuple[int, tuple[Any, float]]:
-    """The epoch, the `TrainState` and the seconds in `folder`. `state` is a fresh one of today."""
-    fresh = state.opt_state
-    first = (
-        (fresh.diagonal, optax.ScaleByScheduleState(state.step)) if method == "vogn" else fresh[1]
+def folders(checkpoint: Any, method: str, began_in_first_release: bool) -> list[tuple[Any, bool]]:
+    """Where such a run may be, the latest first, and whether release 0.1.0 wrote that folder."""
+    if began_in_first_release:
+        return [(checkpoint / f"{method}-resumed", False), (checkpoint / method, True)]
+    return [(checkpoint / method, False)]
+
+
+def restore(
+    folder: Any, method: str, tx: Any, shapes: Any, is_first_release: bool
+) -> tuple[int, Any, float]:
+    """The epoch, the tree that `fit` keeps for one member, and the seconds.
+
+    `shapes` are those of the model's variables.
+    """
+    variables = jax.tree.map(lambda x: np.zeros(x.shape, x.dtype), shapes)
+    state = vo.linen.TrainState.create(
+        apply_fn=None, params=variables.pop("params"), variables=variables, tx=tx
     )
-    epoch, (state, seconds) = vo.checkpoint.restore(folder, (state.replace(opt_state=first), 0.0))
+    fresh, is_vogn = state.opt_state, method == "vogn"
+    if is_first_release:
+        count = optax.ScaleByScheduleState(state.step)
+        state = state.replace(opt_state=(fresh.diagonal, count) if is_vogn else fresh[1])
+    epoch, (state, seconds) = vo.checkpoint.restore(folder, (state, 0.0))
     found = state.opt_state
-    opt_state = fresh._replace(diagonal=found[0]) if method == "vogn" else (fresh[0], found)
-    return epoch, (state.replace(opt_state=opt_state), seconds)
+    if is_first_release:
+        found = fresh._replace(diagonal=found[0]) if is_vogn else (fresh[0], found)
+    run = state.params, found, (state.variables, np.float32(1))
+    return epoch, jax.tree.map(lambda x: np.asarray(x)[None], run), seconds

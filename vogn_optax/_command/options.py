@@ -129,7 +129,7 @@ def parse(argv: Sequence[str] | None) -> argparse.Namespace:
         "--checkpoint",
         type=_path_or_url,
         metavar="DIR",
-        help="save after each epoch in this folder or gs:// URL, and resume from it",
+        help="save twenty times in this folder or gs:// URL, and resume from it",
     )
 
     add = group("several hosts")

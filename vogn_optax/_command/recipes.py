@@ -32,10 +32,6 @@ class Recipe:
     def calibrates(self) -> bool:
         return not self.options.no_calibration
 
-    def folder(self, method: str) -> Any:
-        """Where `method` saves. A migrated run leaves its earlier checkpoints as they are."""
-        return self.options.checkpoint / (f"{method}-resumed" if self.is_migrated else method)
-
     def settings(self, method: str) -> dict[str, Any]:
         """The flags that decide how `method` trains."""
         names = (*_SHARED_SETTINGS, *_OWN_SETTINGS[method])

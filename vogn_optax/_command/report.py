@@ -1,6 +1,5 @@
 """Scores a method's predictions, and prints the comparison."""
 
-import sys
 from typing import Any, NamedTuple
 
 import jax
@@ -135,12 +134,3 @@ def table(results: dict[str, Result]) -> str:
         lines.append(f"{label:30}{cells}")
     used = (f"{TITLES[method]}: {result.doubt_name}" for method, result in results.items())
     return "\n".join([*lines, f"Scores for the AUROC. {'; '.join(used)}"])
-
-
-def show_progress(method: str, epoch: int, epochs: int, loss: float) -> None:
-    """One line that rewrites itself on a terminal; about ten lines in a log."""
-    line = f"{TITLES[method]}  epoch {epoch:>{len(str(epochs))}}/{epochs}  loss {loss:.4f}"
-    if sys.stderr.isatty():
-        print(f"\r{line}", end="\n" if epoch == epochs else "", file=sys.stderr, flush=True)
-    elif epoch == epochs or epoch % max(1, epochs // 10) == 0:
-        print(line, file=sys.stderr, flush=True)

@@ -1,129 +1,110 @@
-"""Trains a network with one method, and keeps its checkpoints."""
+"""One method's call of `fit`, and the record of it that a checkpoint folder keeps."""
 
-import functools
+import itertools
 import time
-from collections.abc import Callable
 from typing import Any
 
 import jax
-import numpy as np
-import optax
 
 import vogn_optax as vo
 from vogn_optax._command import hosts, memory, migration
 from vogn_optax._command.batches import epoch_batches
 from vogn_optax._command.classifier import Classifier, run_keys
-from vogn_optax._command.compiling import quick_jit
 from vogn_optax._command.data import Dataset
 from vogn_optax._command.errors import InputError, from_input
 from vogn_optax._command.models import MODELS
 from vogn_optax._command.recipes import Recipe
 
 
-class Trainer:
-    """One method's run. Both methods get the same start and the same batches.
+class Run:
+    """Both methods get the same start and the same batches.
+
+    `fit` keeps its steps in `DIR/fit/METHOD`. Beside them is a record of the flags and the
+    seconds, whose step is 1 once the run is finished.
 
     Attributes:
-        state: The `TrainState`, copied to every device.
-        epoch: How many epochs are done.
-        seconds: The time that they took, with compilation.
+        is_finished: Whether no step remains.
+        seconds: The time of the call of `fit` that finished it, with compilation.
     """
 
     def __init__(self, method: str, data: Dataset, recipe: Recipe):
         options = recipe.options
         self._method, self._data, self._options = method, data, options
-        self._recipe = recipe
         self._settings = recipe.settings(method) | {"data": data.fingerprint()}
-        self._mesh, model = hosts.whole_mesh(), MODELS[options.model](data.classes)
         hosts.check_agreement(
             [self._settings, options.test_samples, options.checkpoint is None],
             "the hosts differ in their flags or their training images; give each the same flags "
             "and the whole of the data, from which it takes its own share",
         )
-        size = len(data.train.labels)
-        self._batch_size = hosts.device_multiple(min(options.batch_size, size), self._mesh)
-        memory.check_model(model, options.model, data.train.images.shape[1:], self._batch_size)
-        steps = options.epochs * -(-size // self._batch_size)
-        variables = _first_variables(
-            MODELS[options.model], data.classes, run_keys(options.seed)[0], data.train.images[:1]
-        )
-        tx = recipe.optimizer(method, size, steps, variables)
-        create = functools.partial(vo.linen.TrainState.create, apply_fn=model.apply, tx=tx)
-        state = quick_jit(create)(params=variables.pop("params"), variables=variables)
-        self.state, self.epoch, self.seconds = hosts.place(state, self._mesh), 0, 0.0
+        self._model, images = MODELS[options.model](data.classes), data.train.images
+        self._batch_size = min(options.batch_size, len(images))
+        memory.check_model(self._model, options.model, images.shape[1:], self._batch_size)
+        self._steps = options.epochs * -(-len(images) // self._batch_size)
+        variables = jax.eval_shape(lambda: self._model.init(jax.random.key(0), images[:1], False))
+        self._tx = recipe.optimizer(method, len(images), self._steps, variables)
+        self.is_finished, self.seconds, self._folder = False, 0.0, None
         if options.checkpoint:
-            self._resume()
+            self._folder = options.checkpoint / "fit" / method
+            self._record = options.checkpoint / "fit" / f"{method}-record"
+            with from_input():
+                self._resume(recipe, variables)
 
-    def train(self, progress: Callable[[str, int, float], None]) -> None:
-        """Runs the epochs that remain."""
-        options, step = self._options, self._compiled_step()
-        key = hosts.place(jax.random.key_data(run_keys(options.seed)[1]), self._mesh)
-        while self.epoch < options.epochs:
-            start, losses = time.perf_counter(), []
-            for batch in epoch_batches(
-                self._data.train, self._batch_size, options.augment, options.seed, self.epoch
-            ):
-                self.state, loss = step(key, self.state, hosts.place(batch, self._mesh, split=True))
-                losses.append(loss)
-                # One step in flight keeps the devices busy; more can deadlock CPU collectives.
-                jax.block_until_ready(losses[-2:-1])
-            mean_loss = float(np.mean(jax.device_get(losses)))
-            self.seconds += time.perf_counter() - start
-            self.epoch += 1
-            if not np.isfinite(mean_loss):
-                flag = "--learning-rate" if self._method == "vogn" else "--adam-learning-rate"
-                raise InputError(f"{self._method} diverged in epoch {self.epoch}; lower {flag}")
-            if options.checkpoint:
-                folder, tree = self._recipe.folder(self._method), (self.state, self.seconds)
-                vo.checkpoint.save(folder, self.epoch, tree, settings=self._settings)
-            progress(self._method, self.epoch, mean_loss)
-
-    def classifier(self) -> Classifier:
-        """The network as it stands, not yet calibrated. Adam's has a standard deviation of 0."""
-        options, params = self._options, self.state.params
-        if self._method == "vogn":
-            q = jax.device_get(quick_jit(vo.posterior)(self.state.opt_state, params))
-        else:
-            params = jax.device_get(params)
-            q = vo.Gaussian(params, jax.tree.map(np.zeros_like, params))
-        is_sampled = self._method == "vogn" and options.num_samples > 0
-        return Classifier(
-            q,
-            jax.device_get(self.state.variables),
-            options.model,
-            self._data.encoding,
-            num_samples=options.test_samples if is_sampled else 0,
-            seed=options.seed,
+    def train(self) -> Classifier:
+        """The trained network, not yet calibrated. Adam's has a standard deviation of 0."""
+        options, train, is_vogn = self._options, self._data.train, self._method == "vogn"
+        batches = itertools.chain.from_iterable(
+            epoch_batches(train, self._batch_size, options.augment, options.seed, epoch)
+            for epoch in range(options.epochs)
         )
-
-    def _compiled_step(self) -> Callable[..., Any]:
-        step: Callable[..., Any] = _adam_step
-        if self._method == "vogn":
-            step = vo.linen.make_train_step(
-                _loss,
-                num_samples=self._options.num_samples,
-                mesh=self._mesh if self._mesh.size > 1 else None,
-                sync_batch_norm=True,
-            )
-        return jax.jit(
-            lambda key, state, batch: step(
-                jax.random.fold_in(jax.random.wrap_key_data(key), state.step), state, batch
-            )
-        )
-
-    def _resume(self) -> None:
-        folder, first = self._recipe.folder(self._method), self._options.checkpoint / self._method
+        start = time.perf_counter()
         with from_input():
-            if self._holds_run(folder):
-                self.epoch, (self.state, self.seconds) = vo.checkpoint.restore(
-                    folder, (self.state, self.seconds), settings=self._settings
-                )
-            elif self._recipe.is_migrated and self._holds_run(first, migration.settings):
-                self.epoch, (self.state, self.seconds) = migration.restore(
-                    first, self._method, self.state
-                )
+            fitted = vo.linen.fit(
+                run_keys(options.seed)[1],
+                self._model,
+                batches,
+                likelihood=vo.likelihoods.Categorical(),
+                standardize=False,
+                optimizer=self._tx,
+                num_members=1,
+                num_samples=1 if is_vogn else 0,
+                train_samples=options.num_samples if is_vogn else 0,
+                num_steps=self._steps,
+                data_size=len(train.labels),
+                checkpoint=self._folder,
+                mesh=hosts.whole_mesh(),
+                progress=jax.process_index() == 0,
+            )
+        if not self.is_finished:
+            self.is_finished, self.seconds = True, self.seconds + time.perf_counter() - start
+            if options.checkpoint:
+                self._keep_record()
+        q, variables = jax.device_get((fitted.posteriors[0], fitted.states[0]))
+        count = options.test_samples if is_vogn and options.num_samples else 0
+        return Classifier(q, variables, options.model, self._data.encoding, count, options.seed)
 
-    def _holds_run(self, folder: Any, upgraded: Callable[..., Any] = dict) -> bool:
+    def _keep_record(self) -> None:
+        step = int(self.is_finished)
+        vo.checkpoint.save(self._record, step, self.seconds, settings=self._settings)
+
+    def _resume(self, recipe: Recipe, variables: Any) -> None:
+        if self._holds_run(self._record):
+            step, self.seconds = vo.checkpoint.restore(self._record, self.seconds)
+            self.is_finished = step == 1
+            return
+        earlier = migration.folders(self._options.checkpoint, self._method, recipe.is_migrated)
+        for folder, is_first_release in earlier:
+            if self._holds_run(folder, migration.settings if is_first_release else dict):
+                epoch, run, self.seconds = migration.restore(
+                    folder, self._method, self._tx, variables, is_first_release
+                )
+                self.is_finished = epoch == self._options.epochs
+                if vo.checkpoint.load_settings(self._folder) is None:
+                    step = epoch * self._steps // self._options.epochs
+                    vo.checkpoint.save(self._folder, step, run, settings={})
+                break
+        self._keep_record()
+
+    def _holds_run(self, folder: Any, upgraded: Any = dict) -> bool:
         """Whether `folder` holds a checkpoint. Raises if it is another run's."""
         stored = vo.checkpoint.load_settings(folder)
         hosts.check_agreement(
@@ -142,29 +123,3 @@ class Trainer:
                 "--channels, or use another folder"
             )
         return stored is not None
-
-
-@functools.partial(quick_jit, static_argnums=(0, 1))
-def _first_variables(network: Any, classes: int, key: jax.Array, images: jax.Array) -> Any:
-    return network(classes).init(key, images, False)
-
-
-def _loss(model: Callable[..., jax.Array], batch: Any) -> jax.Array:
-    images, labels = batch
-    return _cross_entropy(model(images, True), labels)
-
-
-def _cross_entropy(logits: jax.Array, labels: jax.Array) -> jax.Array:
-    return optax.softmax_cross_entropy_with_integer_labels(logits, labels).mean()
-
-
-def _adam_step(key: jax.Array, state: Any, batch: Any) -> tuple[Any, jax.Array]:
-    def loss_fn(params: Any) -> tuple[jax.Array, Any]:
-        images, labels = batch
-        logits, variables = state.apply_fn(
-            {"params": params, **state.variables}, images, True, mutable=list(state.variables)
-        )
-        return _cross_entropy(logits, labels), variables
-
-    (loss, variables), grads = jax.value_and_grad(loss_fn, has_aux=True)(state.params)
-    return state.apply_gradients(grads=grads, variables=variables), loss

@@ -47,6 +47,7 @@ def fit(
     optimizer: Any = None,
     num_members: int | None = None,
     num_samples: int | None = None,
+    train_samples: int | None = None,
     num_steps: int | None = None,
     batch_size: int | None = None,
     data_size: int | None = None,
@@ -76,7 +77,9 @@ def fit(
         optimizer: Trains a network of any size. It is an optax optimizer, or a function of
             `(data_size, num_steps)` that gives one, such as `auto_vogn`.
         num_members: How many networks to fit side by side.
-        num_samples: How many draws to keep in all.
+        num_samples: How many draws to keep in all. 0 gives a baseline with no posterior: the
+            trained weights alone, with a temperature or a noise level.
+        train_samples: The draws on each device in an optimizer's step, by default 1 for VOGN.
         num_steps: In place of the automatic choice.
         batch_size: Likewise.
         data_size: The number of distinct examples. Batches are then read as training goes.
@@ -143,7 +146,7 @@ def fit_network(key: Any, network: Network, given: Any, options: FitOptions) -> 
     # Running statistics would lag behind a chain's weights.
     is_sampled = is_small and not jax.tree.leaves(model.state) and not checkpoints.is_format_3
     posteriors = chains = softening = None
-    if is_sampled and data.stream is None and options.optimizer is None:
+    if is_sampled and data.stream is None and not options.asks_for_training:
         examples = scaling.examples(likelihood, data.examples)
         draws, softening, chains = sample_network(
             key, problem, model, examples, options, checkpoints
@@ -154,14 +157,18 @@ def fit_network(key: Any, network: Network, given: Any, options: FitOptions) -> 
             examples, validation = held_out(examples)
         members = train_network(key, problem, model, data.stream or examples, options, checkpoints)
         key, size = jax.random.fold_in(key, 2**31 + 1), len(members[2])
-        count = NUM_DRAWS
         if validation is not None:
-            members = calibrated(key, problem, members, scaling.examples(likelihood, validation))
-            count = NUM_SOFTENED_DRAWS * size if likelihood.has_classes else count
-        draws = draws_from(key, *members, -(-(options.num_samples or count) // size) * size)
+            scaled = scaling.examples(likelihood, validation)
+            members = calibrated(key, problem, members, scaled, options.num_samples == 0)
+        count = options.num_samples
+        if count is None:
+            softens = validation is not None and likelihood.has_classes
+            count = NUM_SOFTENED_DRAWS * size if softens else NUM_DRAWS
+        draws = draws_from(key, *members, max(-(-count // size), 1) * size)
         posteriors = members[0]
     fitted = Fitted(
         likelihood, network.evaluate, scaling, draws, softening, posteriors, chains, data.columns
     )
     fitted._trace(first)
-    return fitted if validation is None else softened(fitted, validation)
+    is_plain = validation is None or options.num_samples == 0
+    return fitted if is_plain else softened(fitted, validation)

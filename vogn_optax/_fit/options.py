@@ -24,6 +24,7 @@ class FitOptions:
     optimizer: Any
     num_members: int | None
     num_samples: int | None
+    train_samples: int | None
     num_steps: int | None
     batch_size: int | None
     data_size: int | None
@@ -33,12 +34,18 @@ class FitOptions:
 
     def __post_init__(self) -> None:
         check_likelihood(self.likelihood)
-        for name in ("num_members", "num_samples", "num_steps", "batch_size", "data_size"):
+        draws = "num_samples", "train_samples"
+        for name in (*draws, "num_members", "num_steps", "batch_size", "data_size"):
             if getattr(self, name) is not None:
-                check_count(name, getattr(self, name), 1)
+                check_count(name, getattr(self, name), 0 if name in draws else 1)
         if not isinstance(self.start, Fitted | None):
             raise TypeError(f"start must come from fit or load, got {type(self.start).__name__}.")
         data_axes(self.mesh, None)
+
+    @property
+    def asks_for_training(self) -> bool:
+        """Whether a keyword is given that only an optimizer can honour."""
+        return self.optimizer is not None or self.train_samples is not None or self.num_samples == 0
 
     @classmethod
     def among(cls, arguments: dict[str, Any]) -> "FitOptions":

@@ -12,6 +12,7 @@ from jax.tree_util import Partial
 from tqdm import tqdm
 
 from vogn_optax._data.examples import Examples, shuffled_batches, unweighted
+from vogn_optax._distributions.diagonal import Gaussian
 from vogn_optax._fit.checkpoints import Checkpoints
 from vogn_optax._fit.options import FitOptions
 from vogn_optax._fit.problem import Outline, Problem, capacity
@@ -53,7 +54,7 @@ def train_network(
     epochs = 20 * (55_000 / size) ** 0.25 / (2 if means else 1)
     steps = options.num_steps or max(math.ceil(epochs * size / first.size), 300)
     members = options.num_members or _num_members(problem, model, size, checkpoints.is_format_3)
-    tx, sizes = _optimizer(options.optimizer, model, size, steps), np.array([size, steps], "f")
+    tx, sizes = _optimizer(options, model, size, steps), np.array([size, steps], "f")
     shares = 1 if problem.mesh is None else problem.mesh.size
 
     def prepared(batch: Examples) -> Examples:
@@ -69,12 +70,15 @@ def train_network(
         total=steps, initial=done, desc="fit", unit="step", disable=not options.progress
     ) as bar:
         for batch in batches:
-            run, loss = _step(key, np.int32(done), problem, tx, sizes, run, prepared(batch))
+            run, loss = _step(
+                key, np.int32(done), problem, tx, sizes, run, prepared(batch), options.train_samples
+            )
             # One step in flight keeps the devices busy; more can deadlock CPU collectives.
             losses = [*jax.device_get(losses[-1:]), loss]
             done += 1
-            if done % 50 == 0:
+            if done % 50 == 0 or done == steps:
                 bar.set_postfix(loss=f"{losses[0]:.3g}", refresh=False)
+                _check_finite(losses[0], run[0], done)
             bar.update()
             checkpoints.keep(done, done - 1, steps, run)
     if done < steps:
@@ -83,12 +87,13 @@ def train_network(
             "that can be read again, such as a list or a DataLoader, or drop data_size."
         )
     params, opt_state, (state, variance) = jax.device_get(run)
-    qs = [posterior(*take((opt_state, params), i)) for i in range(members)]
+    read = _point_mass if options.num_samples == 0 else posterior
+    qs = [read(*take((opt_state, params), i)) for i in range(members)]
     return stack(qs), jax.tree.map(jnp.asarray, state), jnp.sqrt(variance)
 
 
 def calibrated(
-    key: jax.Array, problem: Problem, members: tuple[Any, ...], validation: Examples
+    key: jax.Array, problem: Problem, members: tuple[Any, ...], validation: Examples, at_mean: bool
 ) -> tuple[Any, Tree, jax.Array]:
     """Each of the stacked `members` with its own width and level."""
     (qs, state, levels), (x, y, mask, _), found = members, unweighted(validation), []
@@ -101,7 +106,7 @@ def calibrated(
                 x,
                 y,
                 likelihood=problem.likelihood,
-                num_samples=max(_CALIBRATION_DRAWS // len(levels), 2),
+                num_samples=0 if at_mean else max(_CALIBRATION_DRAWS // len(levels), 2),
                 batch_size=_VALIDATION_BATCH,
                 mask=mask,
             )
@@ -119,8 +124,9 @@ def _num_members(problem: Problem, model: Outline, size: int, is_format_3: bool)
     return max(_ENSEMBLE - doublings, 1) if problem.likelihood.has_classes else _ENSEMBLE
 
 
-def _optimizer(given: Any, model: Outline, size: int, steps: int) -> Any:
+def _optimizer(options: FitOptions, model: Outline, size: int, steps: int) -> Any:
     """`auto_vogn` stays a function. The step builds it, and so serves sizes of any value."""
+    given = options.optimizer
     if given is None or getattr(given, "func", given) is auto_vogn:
         return given or auto_vogn
     tx = given(size, steps) if callable(given) else given
@@ -135,7 +141,21 @@ def _optimizer(given: Any, model: Outline, size: int, steps: int) -> Any:
             "something else, as lbfgs and lookahead do. Choose another, or train in a loop of your "
             "own and call laplace."
         ) from error
-    return track_posterior(tx, size)
+    return tx if options.num_samples == 0 else track_posterior(tx, size)
+
+
+def _check_finite(loss: Any, params: Tree, done: int) -> None:
+    """VOGN skips a batch whose loss is not a number, so only the weights can show divergence."""
+    if not (np.isfinite(loss) or all(np.isfinite(x).all() for x in jax.tree.leaves(params))):
+        raise ValueError(f"Training diverged within {done} steps. Lower the learning rate.")
+
+
+def _point_mass(opt_state: Tree, params: Tree) -> Gaussian:
+    return Gaussian(params, jax.tree.map(jnp.zeros_like, params))
+
+
+def _member_keys(key: jax.Array, index: Any, count: int) -> jax.Array:
+    return jax.random.split(jax.random.fold_in(jax.random.fold_in(key, 2**31), index), count)
 
 
 def _built(tx: Any, sizes: Any) -> Any:
@@ -172,25 +192,35 @@ def _start(
 
 @jit_arrays
 def _step(
-    key: jax.Array, index: Any, problem: Problem, tx: Any, sizes: Any, run: Any, batch: Examples
+    key: jax.Array,
+    index: Any,
+    problem: Problem,
+    tx: Any,
+    sizes: Any,
+    run: Any,
+    batch: Examples,
+    num_samples: int | None,
 ) -> Any:
     count = len(run[2][1])
     # Members take a device each if they can, and otherwise every one splits its batch.
     splits_batch = problem.mesh is not None and count % problem.mesh.size > 0
-    options = Options(mesh=problem.mesh if splits_batch else None)
+    options = Options(num_samples=num_samples, mesh=problem.mesh if splits_batch else None)
     estimator = model_estimator(options, has_aux=False, batched_aux=False, sync_batch_norm=True)
 
     def one(whole: Any, own: Any) -> Any:
         (problem, sizes, batch), (key, (params, opt_state, state)) = whole, own
         parts = Parts(_loss, params, state, problem, has_key=False)
-        update = optax_update(params, opt_state)
-        (params, opt_state), m = take_step(
-            estimator, _built(tx, sizes), update, key, params, opt_state, batch, parts
-        )
+        update, built = optax_update(params, opt_state), _built(tx, sizes)
+        if states_in(opt_state):
+            (params, opt_state), m = take_step(
+                estimator, built, update, key, params, opt_state, batch, parts
+            )
+        else:
+            m = estimator.gradient(key, _point_mass(opt_state, params), batch, parts, weights=None)
+            params, opt_state = update(with_keywords(built), m, value=m.loss)
         return (params, opt_state, m.aux.state), m.loss
 
-    keys = jax.random.split(jax.random.fold_in(jax.random.fold_in(key, 2**31), index), count)
-    whole = problem, sizes, batch
+    keys, whole = _member_keys(key, index, count), (problem, sizes, batch)
     if count == 1:
         run, losses = take(one(whole, take((keys, run), 0)), None)
     else:
