@@ -250,14 +250,21 @@ def test_a_run_of_the_first_release_resumes_to_its_result(run, format_1, tmp_pat
             command.predict("posterior", data["x"])
 
 
-@pytest.mark.filterwarnings("ignore:The temperature")
-def test_runs_of_format_2_predict_as_they_did_and_go_on(run, samples, tmp_path, monkeypatch):
-    folder = shutil.copytree(samples / "2_more" / "command", tmp_path / "command")
+# The samples' networks are near chance.
+@pytest.mark.filterwarnings("ignore:The level ended at the limit")
+@pytest.mark.parametrize("name", ["2_more", "3_more"])
+def test_runs_of_later_releases_predict_as_they_did_and_go_on(
+    run, samples, tmp_path, monkeypatch, name
+):
+    if name == "3_more":
+        monkeypatch.setitem(MODELS, "resnet", SMALL_MODELS["resnet"])
+    folder = shutil.copytree(samples / name / "command", tmp_path / "command")
     monkeypatch.chdir(folder)
     recorded = json.loads((folder / "result.json").read_text())
     with np.load("data.npz") as data, np.load("predicted.npz") as predicted:
         found = command.predict("finished/posterior", data["x"])._asdict()
         assert_close({name: found[name] for name in predicted}, dict(predicted), 1e-4)
+        right = predicted["probabilities"][predicted["label_names"] == data["y"][:, None]]
 
     stored = posterior(folder / "finished")[0].mean
     shutil.rmtree(folder / "finished" / "posterior")
@@ -271,8 +278,9 @@ def test_runs_of_format_2_predict_as_they_did_and_go_on(run, samples, tmp_path, 
     with np.load("data.npz") as data:
         resumed = command.predict("unfinished/posterior", data["x"])
         is_right = resumed.label_names == data["y"][:, None]
-    # It was stopped at 1.0, and its last 15 steps are the short ones that end today's schedule.
-    assert -np.log(resumed.probabilities[is_right]).mean() < 0.96
+    # Format 2's was stopped at 1.0, and its last 15 steps are the short ones of today's schedule.
+    bound = 0.96 if name == "2_more" else 0.01 - np.log(right).mean()
+    assert -np.log(resumed.probabilities[is_right]).mean() < bound
     assert max(os.listdir("unfinished/fit/vogn")) == "step_45"
 
 

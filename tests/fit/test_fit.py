@@ -8,7 +8,7 @@ import numpy as np
 import optax
 import pandas as pd
 import pytest
-from scipy import stats
+from scipy import special, stats
 from sklearn.datasets import load_digits
 from sklearn.linear_model import LogisticRegression
 
@@ -254,6 +254,20 @@ def test_training_on_a_mesh_finds_the_true_probabilities(members):
     fitted = fit(init_classes, line, classes(3000), likelihood=Categorical(), **options)
     assert len(fitted.posteriors) == members
     assert abs(fitted.predict(x)[:, 1] - stats.logistic.cdf(x @ WEIGHTS)).mean() < 0.04
+
+
+def test_no_draws_give_the_weights_of_a_plain_loop_and_divergence_is_named():
+    x, y = classes(64)
+    options = {"likelihood": Categorical(), "data_size": 64, "num_steps": 5, "num_samples": 0}
+    start, sgd = init_classes(KEY), optax.sgd(1.0)
+    train = functools.partial(fit, lambda _: start, line, optimizer=sgd, num_members=1, **options)
+    fitted, (w, b) = train([(x, y)]), (np.asarray(start["w"]), np.zeros(2))
+    for _ in range(5):
+        errors = special.softmax(x @ w + b, 1) - np.eye(2)[y]
+        w, b = w - x.T @ errors / 64, b - errors.mean(0)
+    np.testing.assert_allclose(fitted.predict(x), special.softmax(x @ w + b, 1), atol=1e-5)
+    with pytest.raises(ValueError, match="diverged"):
+        train([(1e30 * x, y)], standardize=False, optimizer=optax.sgd(1e30))
 
 
 X, Y = linear_data(20)

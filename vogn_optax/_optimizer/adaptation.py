@@ -4,9 +4,6 @@ Both amounts follow the prior's share of the posterior precision, averaged over 
 is one minus the effective number of parameters (MacKay 1992) over their count. It is near 1 for a
 network with far more weights than its data determine. It is near 0 for a linear model, which then
 gets no decay and the posterior of Bayes' rule.
-
-The stored state has no field for either finding, so each borrows one of `Settings` that is then
-unused. Read them through `prior_share` and `factor`.
 """
 
 import chex
@@ -30,11 +27,6 @@ _PROBE_PERIOD = 25
 _SURE_STEPS = 8 * _PROBE_PERIOD
 
 
-def prior_share(run: Run) -> jax.Array:
-    """The prior's share of the precision as last found, for a run whose prior is not stated."""
-    return jnp.minimum(run.settings.prior_precision, 1)
-
-
 def regularisation(share: chex.Numeric) -> chex.Numeric:
     """The prior's share, doubled as it nears 1, since a large classifier needs the most decay."""
     return share * (1 + share**4)
@@ -48,7 +40,7 @@ def relative_precision(run: Run, is_plain: bool) -> jax.Array:
     """
     if is_plain:
         return run.settings.coldness / BREADTH
-    return _most_relative_precision(run) ** prior_share(run)
+    return _most_relative_precision(run) ** run.settings.prior_share
 
 
 def coldness(run: Run, share: chex.Numeric, *, has_pull: bool) -> jax.Array:
@@ -66,7 +58,7 @@ def coldness(run: Run, share: chex.Numeric, *, has_pull: bool) -> jax.Array:
 def adapted(run: Run, means: list[jax.Array], *, is_plain: bool, adapts_coldness: bool) -> Run:
     """The run with the prior's share, ρ and each leaf's prior brought up to date."""
     leaves = list(run.leaves.values())
-    is_stated = leaves[0].first.anchor is None
+    is_stated = leaves[0].first.anchor is None or run.settings.prior_share is None
     has_pull = is_stated or is_plain
     judged = run if has_pull else run.with_settings(coldness=relative_precision(run, is_plain))
     # A task's prior is left out. It would raise ρ from task to task, and later ones count for more.
@@ -80,7 +72,7 @@ def adapted(run: Run, means: list[jax.Array], *, is_plain: bool, adapts_coldness
         run = run.with_settings(coldness=jnp.sqrt(run.settings.coldness * target))
     if is_stated:
         return run
-    run = run.with_settings(prior_precision=share)
+    run = run.with_settings(prior_share=share)
     return run.with_leaves(
         _with_prior(zip(leaves, means, strict=True), relative_precision(run, is_plain))
     )
@@ -89,18 +81,18 @@ def adapted(run: Run, means: list[jax.Array], *, is_plain: bool, adapts_coldness
 def probed(run: Run, measure: Measure, curvature_rate: chex.Numeric) -> Run:
     """The run with the loss's scale measured again, if that is due."""
     # The mean forgets as fast as s does.
-    ratio, rate = run.settings.guess, 1 - (1 - curvature_rate) ** _PROBE_PERIOD
+    ratio, rate = run.settings.loss_ratio, 1 - (1 - curvature_rate) ** _PROBE_PERIOD
 
     def measured() -> jax.Array:
         return running_ratio(ratio, measure.loss_scale(), run.steps // _PROBE_PERIOD, rate)
 
     is_due = run.steps % _PROBE_PERIOD == 0
-    return run.with_settings(guess=lax.cond(is_due, measured, lambda: ratio))
+    return run.with_settings(loss_ratio=lax.cond(is_due, measured, lambda: ratio))
 
 
 def factor(run: Run) -> jax.Array:
     """The loss over a negative log-likelihood, as far as `probed` has found it."""
-    ratio = run.settings.guess
+    ratio = run.settings.loss_ratio
     # An untrained network shows large ratios by chance, so at first only a far larger one counts.
     doubt = jnp.where(ratio > 1, jnp.maximum(_SURE_STEPS / (run.steps + _PROBE_PERIOD), 1), 1)
     return loss_factor(ratio ** (1 / doubt)) ** doubt

@@ -26,7 +26,14 @@ from vogn_optax._optimizer.observation import (
     with_less_guess,
 )
 from vogn_optax._optimizer.pipelines import kept_share
-from vogn_optax._optimizer.state import ExtendedState, State, decode, encode, record_of
+from vogn_optax._optimizer.state import (
+    ExtendedState,
+    State,
+    decode,
+    encode,
+    record_of,
+    with_findings,
+)
 from vogn_optax._util.checks import check_number
 from vogn_optax._util.grouping import leafwise
 from vogn_optax._util.trees import (
@@ -97,7 +104,7 @@ class Algorithm:
             check_real(params)
             flags = arguments.deterministic_flags(self.deterministic, params)
             sampled = jnp.ones((), bool) if flags is None else ~jnp.array(flags, bool)
-            run = self._first_run(params, flags)
+            run = with_findings(self._first_run(params, flags), learnt)
             if run.leaves:
                 return encode(start(run, params) if start else run, params, sampled)
             # `optax.tree_map_params` passes no leaves, and needs one where the additions stand.
@@ -119,7 +126,8 @@ class Algorithm:
         ) -> tuple[Tree, State]:
             if pass_through:
                 return updates, state
-            tree, run = record_of(state).curvature, self._with_arguments(decode(state), learnt)
+            tree = record_of(state).curvature
+            run = self._with_arguments(with_findings(decode(state), learnt), learnt)
             seen = arguments.observations(updates, run, tree, params, curvature)
             is_usable = are_usable(seen, run.steps)
             steps, run = step(run, seen, is_usable, kept_share(updates, unclipped), measure)

@@ -181,7 +181,11 @@ def auto_vogn(
         is_due = is_usable & ((run.steps - run.skipped) % _PERIOD == 0)
         return list(updates), _if_due(is_due, slow_work, run)
 
-    spare = {"coldness": augmentation_factor, "prior_precision": prior_precision}
+    spare = {
+        "coldness": augmentation_factor,
+        "prior_share": prior_precision,
+        "loss_ratio": initial_curvature,
+    }
     learnt = tuple(name for name, value in spare.items() if value is None)
     return algorithm.transformation(step, start=start, learnt=learnt)
 
@@ -259,7 +263,9 @@ _searched = leafwise(lambda leaf, grad: searched(leaf, grad, jnp.ones((), bool),
 def _decays(run: Run, num_steps: chex.Numeric) -> list[jax.Array | None]:
     """Each leaf's decay. Biases and gains have none, and a stated prior replaces it."""
     settings, sizes = run.settings, [leaf.curvature.size for leaf in run.leaves.values()]
-    strength = adaptation.regularisation(adaptation.prior_share(run))
+    if settings.prior_share is None:
+        return [None] * len(sizes)
+    strength = adaptation.regularisation(settings.prior_share)
     decay = jnp.minimum(_DECAY * strength * settings.data_size**-0.5, _MOST_DECAY)
     decay *= settings.tempering * jnp.minimum(run.steps / (_DECAY_DELAY * num_steps), 1)
     return [

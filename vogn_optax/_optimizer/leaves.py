@@ -1,6 +1,6 @@
 """The working model of a state. Every stored state is decoded into a `Run`, and encoded from it."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -25,6 +25,8 @@ class Settings(NamedTuple):
         prior_precision: δ, for the leaves that have none of their own.
         guess: A scalar `initial_curvature`, or 0.
         guess_share: What is left of it: s = guess_share · guess + evidence.
+        prior_share: The prior's share of the precision, if `auto_vogn` chooses the prior.
+        loss_ratio: The loss over a negative log-likelihood, if `auto_vogn` measures it.
     """
 
     data_size: jax.Array
@@ -35,6 +37,8 @@ class Settings(NamedTuple):
     prior_precision: jax.Array
     guess: jax.Array
     guess_share: jax.Array
+    prior_share: Any = None
+    loss_ratio: Any = None
 
     @property
     def size(self) -> jax.Array:
@@ -150,7 +154,8 @@ class Leaf(NamedTuple):
 
     def evidence(self, settings: Settings) -> jax.Array:
         """What s would be had it started from the data's curvature, and not from a guess."""
-        *_, guess, share = self.typed(settings)
+        settings = self.typed(settings)
+        guess, share = settings.guess, settings.guess_share
         excess = jnp.maximum(self.curvature - share * guess, 0)
         return jnp.where(share < 1, excess / (1 - share), 0)
 

@@ -105,9 +105,23 @@ def decode(state: State) -> Run:
     return Run(record.count, record.skipped, settings, leaves)
 
 
+def with_findings(run: Run, names: tuple[str, ...]) -> Run:
+    """The decoded run of an `auto_vogn` that keeps the `Settings` of these names.
+
+    The record's tree can never change. So it holds each of them in a field that is unused then.
+    """
+    settings = run.settings
+    if "prior_share" in names:
+        settings = settings._replace(prior_share=jnp.minimum(settings.prior_precision, 1))
+    if "loss_ratio" in names:
+        settings = settings._replace(loss_ratio=settings.guess)
+    return run._replace(settings=settings)
+
+
 def encode(run: Run, tree: Tree, sampled: jax.Array) -> State:
     """The state that holds `run`, in the containers of `tree`. `sampled` is the record's field."""
     settings, leaves = run.settings, run.leaves.values()
+    share, ratio = settings.prior_share, settings.loss_ratio
     priors = [leaf.task.prior for leaf in leaves if leaf.task]
 
     def task_field(values: list[jax.Array]) -> Tree:
@@ -123,11 +137,11 @@ def encode(run: Run, tree: Tree, sampled: jax.Array) -> State:
         augmentation_factor=settings.coldness,
         tempering=settings.tempering,
         damping=settings.damping,
-        prior_precision=settings.prior_precision,
+        prior_precision=settings.prior_precision if share is None else share,
         task_size=jnp.where(settings.is_task_size, settings.data_size, 0),
         task_mean=task_field([prior.mean for prior in priors]),
         task_precision=task_field([prior.along_basis for prior in priors]),
-        guess=settings.guess,
+        guess=settings.guess if ratio is None else ratio,
         guess_weight=settings.guess_share,
     )
     additions: list[dict[str, Any]] = [{} for _ in Additions._fields]
