@@ -47,7 +47,7 @@ class Run:
             self._folder = options.checkpoint / "fit" / method
             self._record = options.checkpoint / "fit" / f"{method}-record"
             with from_input():
-                self._resume(recipe, variables)
+                self._resume(self._folder, recipe, variables)
 
     def train(self) -> Classifier:
         """The trained network, not yet calibrated. Adam's has a standard deviation of 0."""
@@ -86,7 +86,7 @@ class Run:
         step = int(self.is_finished)
         vo.checkpoint.save(self._record, step, self.seconds, settings=self._settings)
 
-    def _resume(self, recipe: Recipe, variables: Any) -> None:
+    def _resume(self, steps_folder: Any, recipe: Recipe, variables: Any) -> None:
         if self._holds_run(self._record):
             step, self.seconds = vo.checkpoint.restore(self._record, self.seconds)
             self.is_finished = step == 1
@@ -98,9 +98,9 @@ class Run:
                     folder, self._method, self._tx, variables, is_first_release
                 )
                 self.is_finished = epoch == self._options.epochs
-                if vo.checkpoint.load_settings(self._folder) is None:
+                if vo.checkpoint.load_settings(steps_folder) is None:
                     step = epoch * self._steps // self._options.epochs
-                    vo.checkpoint.save(self._folder, step, run, settings={})
+                    vo.checkpoint.save(steps_folder, step, run, settings={})
                 break
         self._keep_record()
 

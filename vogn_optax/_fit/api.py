@@ -170,5 +170,6 @@ def fit_network(key: Any, network: Network, given: Any, options: FitOptions) -> 
         likelihood, network.evaluate, scaling, draws, softening, posteriors, chains, data.columns
     )
     fitted._trace(first)
-    is_plain = validation is None or options.num_samples == 0
-    return fitted if is_plain else softened(fitted, validation)
+    if validation is None or options.num_samples == 0:
+        return fitted
+    return softened(fitted, validation)
