@@ -21,7 +21,7 @@ from benchmarks.training import LABELS, Fit
 SAMPLES, TRAINING_IMAGES = 12, 12_800
 
 
-def posterior(fit: Fit, train: Examples, batch_size: int) -> tuple[Any, Any]:
+def posterior(fit: Fit, train: Examples, batch_size: int, **options: Any) -> tuple[Any, Any]:
     """The posterior from the first training images, and the model as a function of its weights."""
     apply_fn = functools.partial(fit.method.apply, fit.state.variables)
 
@@ -30,8 +30,8 @@ def posterior(fit: Fit, train: Examples, batch_size: int) -> tuple[Any, Any]:
 
     starts = range(0, min(len(train.y), TRAINING_IMAGES), batch_size)
     batches = [train.take(slice(start, start + batch_size)) for start in starts]
-    q = vo.laplace(loss_fn, fit.state.params, batches, data_size=len(train.y), progress=False)
-    return q, apply_fn
+    options |= {"data_size": len(train.y), "progress": False}
+    return vo.laplace(loss_fn, fit.state.params, batches, **options), apply_fn
 
 
 def measure(
@@ -57,7 +57,14 @@ def signature(problem: str, method: str, split: str) -> list[float]:
 
 @functools.cache
 def _of_laplace() -> list[float]:
-    return signatures.of_width(posterior(signatures.train("adam"), signatures.EXAMPLES, 16)[0])
+    """The width of a diagonal posterior, and the proportions of the default one.
+
+    Rounding turns the basis of a dead unit, and with it the draws by which the width is found.
+    """
+    fit = signatures.train("adam")
+    diagonal, q = (posterior(fit, signatures.EXAMPLES, 16, **own)[0] for own in ({"rank": 0}, {}))
+    stddevs = np.array([np.mean(leaf) for leaf in jax.tree.leaves(q.stddev)])
+    return signatures.of_width(diagonal) + signatures.rounded(stddevs / stddevs.mean())
 
 
 def report(runner: Runner, options: Namespace) -> Iterator[str]:

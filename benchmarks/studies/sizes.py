@@ -5,10 +5,11 @@ It also optimises Hartmann's function of six inputs, and takes time and memory a
 
 import functools
 import multiprocessing
-import resource
+import re
 from argparse import Namespace
 from collections.abc import Iterator, Sequence
 from concurrent.futures import ProcessPoolExecutor
+from pathlib import Path
 
 import flax.linen as nn
 import jax
@@ -98,8 +99,11 @@ def cost(size: int) -> Scores:
     """Of a first fit in a process, so with compiling."""
     data, key = examples("wave", "inside", size, 1), jax.random.key(1)
     fit = functools.partial(vo.linen.fit, likelihood=Normal(), progress=False)
-    _, seconds = timed(lambda: fit(key, NETWORKS["small"], data))
-    return {"seconds": seconds, "MB": resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1024}
+    fitted, seconds = timed(lambda: fit(key, NETWORKS["small"], data))
+    # `getrusage` would count the peak of the process that started this one.
+    peak = re.search(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text())[1]
+    nll = -fitted.log_prob(*examples("wave", "inside", 2000, 1001)).mean()
+    return {"seconds": seconds, "MB": int(peak) / 1024, "nll": float(nll)}
 
 
 def measure(
@@ -146,4 +150,4 @@ def report(runner: Runner, options: Namespace) -> Iterator[str]:
         yield f"Hartmann-6, {method}: median regret {np.median(regrets):.3f}"
     for problem in selected(["cost 20000", "cost 200000"], options.only):
         for run in runner.each(problem, "fit", {}, [1]):
-            yield f"{problem}: {run['seconds']:.0f} CPU seconds, {run['MB']:.0f} MB"
+            yield "{}: {seconds:.0f} CPU seconds, {MB:.0f} MB, NLL {nll:.3f}".format(problem, **run)
