@@ -50,7 +50,7 @@ def label_sets(
         np.searchsorted(np.sort(-left_out[member == index]), -probabilities)
         for index, probabilities in enumerate(new)
     )
-    return np.less(likelier, _rank(len(member), level))
+    return np.asarray(likelier) < _rank(len(member), level)
 
 
 def _rank(size: int, level: float) -> int:
