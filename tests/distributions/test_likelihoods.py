@@ -115,7 +115,7 @@ def test_shapes_are_never_broadcast():
 
 def test_a_class_that_is_ruled_out_leaves_everything_finite():
     def loss(logits, temperature):
-        return Categorical().nll(Categorical().at_level(logits, temperature), np.append(P, 0))
+        return Categorical().nll(Categorical().at_level(logits, temperature), np.pad(P, (0, 1)))
 
     logits = jnp.array([*Z, -jnp.inf], jnp.bfloat16)
     found = jax.jit(jax.value_and_grad(loss, (0, 1)))(logits, 1.0)

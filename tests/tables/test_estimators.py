@@ -91,7 +91,7 @@ def test_labels_of_text_get_the_probabilities_of_the_true_model_and_sets_that_co
 
 def test_a_module_of_ones_own_reads_dates():
     days = pd.date_range("2024-01-01", periods=60, tz="UTC")
-    table, y = pd.DataFrame({"day": days.where(np.arange(60) != 2)}), days.dayofweek >= 4
+    table, y = pd.DataFrame({"day": days.where(np.arange(60) != 2)}), days.day_of_week >= 4
     model = VognClassifier(module=nn.Dense(2), verbose=False)
     assert cross_val_score(model, table, y, cv=2).min() > 0.9
 
