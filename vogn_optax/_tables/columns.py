@@ -46,7 +46,7 @@ def _numbers(table: pd.DataFrame) -> np.ndarray:
     for _, column in table.items():
         if column.dtype.kind == "M":
             times = column.dt
-            found += [times.dayofyear, times.dayofweek, times.hour + times.minute / 60]
+            found += [times.day_of_year, times.day_of_week, times.hour + times.minute / 60]
             column = column - pd.Timestamp(0, tz=times.tz)
         found.append(column.dt.total_seconds() if column.dtype.kind == "m" else column)
     return np.column_stack([x.to_numpy(float, na_value=np.nan) for x in found])
